@@ -1,0 +1,1 @@
+"""Hospitals train one model together while patient records stay where they are."""

@@ -1,0 +1,1 @@
+"""The private sum, and the other things that sites do in step."""

@@ -1,0 +1,1 @@
+"""Keys, sealing, hashes and secret sharing."""

@@ -1,0 +1,1 @@
+"""One site's files: reading, checking, splitting and encoding them."""

@@ -1,0 +1,1 @@
+"""Signed entries, blocks, finality, the rules, and the replica that follows them."""

@@ -1,0 +1,1 @@
+"""What sites compute together, written over the collectives."""

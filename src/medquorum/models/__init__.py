@@ -1,0 +1,1 @@
+"""Models and their likelihoods. They know nothing of other sites."""

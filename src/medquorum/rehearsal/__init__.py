@@ -1,0 +1,1 @@
+"""Attacks and faults for simulations. A real site never imports this package."""

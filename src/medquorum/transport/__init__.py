@@ -1,0 +1,1 @@
+"""An ordered log, a channel beside it and blob exchange. None of them is trusted."""
