@@ -1,0 +1,82 @@
+"""Each model's loss, its derivative by the linear scores, and what the scores predict.
+
+Scores have a row per record and a column per output. With K classes there are K - 1 outputs: the log odds of
+each later class against the first. Every other outcome has one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from medquorum.models.options import ModelName
+from medquorum.models.risk_sets import RiskSets
+from medquorum.models.rows import Floats, Rows
+
+MAX_LOG_RATE = 50.0
+"""Keeps a far-off Poisson score finite. No count comes near e**50."""
+
+
+@dataclass(frozen=True)
+class Family:
+    loss: Callable[[Floats, Rows], tuple[float, Floats]]
+    """The negative log likelihood up to a constant, summed over rows, and its derivative by the scores."""
+    predict: Callable[[Floats], Floats]
+    """The inverse link: a column of probabilities per class, the mean, or the log relative hazard."""
+    ratio_name: str | None
+    """What the exponential of a coefficient is called."""
+
+
+def outputs(classes: Sequence[str]) -> int:
+    """How many scores a row has, given the schema's classes."""
+    return max(1, len(classes) - 1)
+
+
+def _log_probabilities(scores: Floats) -> Floats:
+    # A row per class: NumPy reduces over a short last axis several times more slowly.
+    logits = np.vstack([np.zeros(len(scores), scores.dtype), scores.T])
+    logits -= logits.max(axis=0)
+    logits -= np.log(np.exp(logits).sum(axis=0))
+    return logits.T
+
+
+def _cross_entropy(scores: Floats, rows: Rows) -> tuple[float, Floats]:
+    logs = _log_probabilities(scores)
+    observed = np.arange(len(rows)), rows.y.astype(np.intp)
+    slopes = np.exp(logs)
+    slopes[observed] -= 1
+    return -float(logs[observed].sum()), slopes[:, 1:]
+
+
+def _squares(scores: Floats, rows: Rows) -> tuple[float, Floats]:
+    errors = scores - rows.y[:, None]
+    return float(np.square(errors).sum() / 2), errors
+
+
+def _rates(scores: Floats) -> Floats:
+    return np.exp(np.minimum(scores[:, 0], MAX_LOG_RATE))
+
+
+def _half_deviance(scores: Floats, rows: Rows) -> tuple[float, Floats]:
+    errors = _rates(scores) - rows.y
+    log_ratios = np.log(np.where(rows.y > 0, rows.y, 1)) - np.minimum(scores[:, 0], MAX_LOG_RATE)
+    return float((rows.y * log_ratios + errors).sum()), errors[:, None]
+
+
+def _partial_likelihood(scores: Floats, rows: Rows) -> tuple[float, Floats]:
+    sets = RiskSets(scores[:, 0], rows)
+    return sets.loss, (sets.expected - rows.y)[:, None]
+
+
+LOGISTIC = Family(_cross_entropy, lambda scores: np.exp(_log_probabilities(scores)), "odds ratio")
+LINEAR = Family(_squares, lambda scores: scores[:, 0], None)
+POISSON = Family(_half_deviance, _rates, "rate ratio")
+COX = Family(_partial_likelihood, lambda scores: scores[:, 0], "hazard ratio")
+
+FAMILIES: dict[ModelName, Family] = {
+    "logistic": LOGISTIC,
+    "linear": LINEAR,
+    "poisson": POISSON,
+    "cox": COX,
+    "mlp": LOGISTIC,
+}

@@ -1,0 +1,49 @@
+"""A trained model, as it is saved."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medquorum.models.families import FAMILIES
+from medquorum.models.options import ModelName
+from medquorum.models.rows import Floats
+
+Parameter = NDArray[np.floating[Any]]
+Layer = tuple[Parameter, Parameter]
+"""A weight of shape (outputs, inputs) and a bias of shape (outputs,)."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Layers over the encoded terms, with ReLU between them. A regression has one layer."""
+
+    name: ModelName
+    parameters: dict[str, Parameter]
+    """`0.weight`, `0.bias`, `1.weight` and so on."""
+
+    @classmethod
+    def of(cls, name: ModelName, layers: Iterable[Layer]) -> Self:
+        parameters = {}
+        for depth, (weight, bias) in enumerate(layers):
+            parameters[f"{depth}.weight"] = np.array(weight, order="C")
+            parameters[f"{depth}.bias"] = np.array(bias)
+        return cls(name, parameters)
+
+    @property
+    def layers(self) -> list[Layer]:
+        depths = range(len(self.parameters) // 2)
+        return [(self.parameters[f"{depth}.weight"], self.parameters[f"{depth}.bias"]) for depth in depths]
+
+    def scores(self, x: Floats) -> Floats:
+        """The last layer's outputs, a row per record."""
+        *hidden, (last_weight, last_bias) = self.layers
+        for weight, bias in hidden:
+            x = np.maximum(x @ weight.T + bias, 0)
+        return x @ last_weight.T + last_bias
+
+    def predict(self, x: Floats) -> Floats:
+        """Probabilities with a column per class, or a value per row: the mean or the log relative hazard."""
+        return FAMILIES[self.name].predict(self.scores(x))

@@ -1,0 +1,66 @@
+"""Cox's partial likelihood for one stratum, with ties by Efron's method.
+
+The k-th of d events at one time is compared with all rows then at risk, less k / d of each of the d. Every
+sum over events or rows below is a running sum in time order, so nothing is quadratic in the rows.
+"""
+
+import numpy as np
+
+from medquorum.models.rows import Floats, Rows
+
+
+class RiskSets:
+    """One stratum's rows under given linear scores."""
+
+    def __init__(self, scores: Floats, rows: Rows) -> None:
+        if rows.time is None:
+            raise TypeError("a Cox model needs follow-up times")
+        # Latest first, so that a risk set is a prefix. The censored come before the events that they tie.
+        self._order = np.lexsort((rows.y, -rows.time))
+        clock = -rows.time[self._order]
+        self._events = np.flatnonzero(rows.y[self._order])
+        event_clock = clock[self._events]
+        self._first = np.searchsorted(event_clock, event_clock, side="left")
+        self._last = np.searchsorted(event_clock, event_clock, side="right")
+        self._end = self._events[self._last - 1]
+        self._since = np.searchsorted(event_clock, clock, side="left")
+        self._gone = (np.arange(len(self._events)) - self._first) / (self._last - self._first)
+
+        # The floor keeps a far-off trial step from emptying a risk set.
+        shifted = np.maximum(scores[self._order] - scores.max(initial=-np.inf), -600)
+        self._risk = np.exp(shifted)
+        self._totals = self._over_risk_sets(self._risk[:, None])[:, 0]
+        self.loss = float(np.log(self._totals).sum() - shifted[self._events].sum())
+        self.expected = self._over_events(np.ones((len(self._events), 1)))[:, 0]
+        """Each row's expected number of events."""
+
+    def means(self, x: Floats) -> Floats:
+        """For each event, the mean of `x` over its risk set, weighted by risk."""
+        return self._over_risk_sets(self._risk[:, None] * x[self._order]) / self._totals[:, None]
+
+    def score_residuals(self, x: Floats) -> Floats:
+        """Each row's part of the score (Lin and Wei 1989), with a tied event spread over its d places."""
+        means = self.means(x)
+        residuals = self._over_events(means) - self.expected[:, None] * x
+        events = self._order[self._events]
+        residuals[events] += x[events] - self._over_ties(means) / (self._last - self._first)[:, None]
+        return residuals
+
+    def _over_ties(self, values: Floats) -> Floats:
+        starts, tie = np.unique(self._first, return_inverse=True)
+        return np.add.reduceat(values, starts, axis=0)[tie]
+
+    def _over_risk_sets(self, values: Floats) -> Floats:
+        at_risk: Floats = np.cumsum(values, axis=0)[self._end]
+        return at_risk - self._gone[:, None] * self._over_ties(values[self._events])
+
+    def _over_events(self, values: Floats) -> Floats:
+        """For each row, the sum of the events' values, each times the row's share of that risk set."""
+        rates = values / self._totals[:, None]
+        running = np.zeros((len(rates) + 1, values.shape[1]))
+        running[:-1] = np.cumsum(rates[::-1], axis=0)[::-1]
+        sums = running[self._since]
+        sums[self._events] -= self._over_ties(self._gone[:, None] * rates)
+        result = np.empty_like(sums)
+        result[self._order] = self._risk[:, None] * sums
+        return result
