@@ -1,0 +1,177 @@
+"""How well a model does on all sites' held-out rows, from private sums alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from scipy.special import xlogy
+
+from medquorum.collective.sites import Sites
+from medquorum.methods.evaluation_bins import Scale, moments, once, run_of, runs, tally
+from medquorum.methods.evaluation_classes import evaluate_classes, too_few
+from medquorum.methods.evaluation_figures import CalibrationPoint, Curves, Evaluation
+from medquorum.methods.evaluation_pairs import (
+    Pairs,
+    Z,
+    case_pairs,
+    concordance_interval,
+    event_pairs,
+    variance,
+)
+from medquorum.models.fitted import Fitted
+from medquorum.models.options import Outcome
+from medquorum.models.rows import Floats, Rows
+
+__all__ = ["Evaluation", "evaluate", "local_gain"]
+
+LARGEST_PREDICTION = 1e18
+"""A wild row's prediction is cut to this, so that its square still fits the private sum."""
+
+
+async def evaluate(
+    sites: Sites, fitted: Fitted | None, test: Rows, outcome: Outcome, classes: Sequence[str], min_cell: int
+) -> Evaluation:
+    """Score `fitted` on every site's `test` rows, in at most four sums. None means that nothing is held out."""
+    if fitted is None:
+        return too_few(0, min_cell)
+    predicted, min_cell = _predict(fitted, test), max(min_cell, 1)
+    if outcome == "classes":
+        found = await evaluate_classes(sites, predicted, test, list(classes), min_cell)
+    elif outcome == "event":
+        found = await _evaluate_events(sites, predicted, test, min_cell)
+    else:
+        found = await _evaluate_values(sites, predicted, test, outcome, min_cell)
+    return msgspec.convert(_rounded(msgspec.to_builtins(found, enc_hook=float)), Evaluation)
+
+
+def local_gain(joint: Fitted | None, alone: Fitted | None, test: Rows, outcome: Outcome) -> list[str]:
+    """The joint model beside this site's own, on this site's held-out rows. For this site's eyes only."""
+    if joint is None or not len(test):
+        return []
+    where = f"On this site's {test.patients:,} held-out patient{'s' * (test.patients != 1)}"
+    scored = _score_locally(joint, test, outcome)
+    if scored is None:
+        return [f"{where}, the outcomes are too alike to score a model."]
+    name, ours, influence = scored
+    if alone is None or (own := _score_locally(alone, test, outcome)) is None:
+        return [f"{where}, the joint model's {name} is {ours:.3g}. This site could not fit a model alone."]
+    gain = (own[1] - ours) if name == "RMSE" else (ours - own[1])
+    line = f"{where}, the joint model's {name} is {ours:#.3g}, against {own[1]:#.3g} when trained here alone"
+    half = Z * math.sqrt(variance(influence - own[2], test.patient))
+    if test.patients < 20 or not half:
+        return [f"{line}: too few to tell the two apart." if gain else f"{line}."]
+    verdict = "better" if gain > half else "worse" if gain < -half else "no clear difference"
+    return [f"{line}: {verdict} (gain {gain:+.2g}, 95% interval {gain - half:+.2g} to {gain + half:+.2g})."]
+
+
+def _score_locally(fitted: Fitted, test: Rows, outcome: Outcome) -> tuple[str, float, Floats] | None:
+    """A figure's name, its value, and each row's influence on it."""
+    predicted = _predict(fitted, test)
+    if outcome in ("value", "count"):
+        squares = np.square(test.y - predicted)
+        rmse = math.sqrt(squares.mean())
+        return "RMSE", rmse, (squares - rmse**2) / (2 * len(test) * rmse or 1)
+    if outcome == "event":
+        name, pairs = "concordance", [_event_pairs(predicted, test)]
+    else:
+        name, pairs = "AUC", [case_pairs(column, test.y == k) for k, column in enumerate(predicted.T)]
+    shares = [(p, p.concordant.sum() / total, total) for p in pairs if (total := p.comparable.sum())]
+    if not shares:
+        return None
+    influence = np.mean([p.influence(share, total) for p, share, total in shares], axis=0)
+    return name, float(np.mean([share for _, share, _ in shares])), influence
+
+
+def _predict(fitted: Fitted, test: Rows) -> Floats:
+    with np.errstate(over="ignore"):
+        return np.clip(fitted.predict(test.x), -LARGEST_PREDICTION, LARGEST_PREDICTION)
+
+
+def _event_pairs(predicted: Floats, test: Rows) -> Pairs:
+    return event_pairs(predicted, np.zeros(len(test)) if test.time is None else test.time, test.y > 0)
+
+
+async def _evaluate_events(sites: Sites, predicted: Floats, test: Rows, min_cell: int) -> Evaluation:
+    """Harrell's C over pairs within a site, as the model is stratified by site."""
+    pairs, event = _event_pairs(predicted, test), test.y > 0
+    compared = once(test.patient, event & (pairs.comparable > 0))
+    ((rows, patients, events, informative, informative_sites),) = await sites.sum(
+        [[len(test), test.patients, event.sum(), compared.sum(), compared.any()]], "held-out totals"
+    )
+    if informative < min_cell or informative_sites < min(2, len(sites.names)):
+        return too_few(patients, min_cell, "with an event, at two sites or more")
+    ((concordant, comparable),) = await sites.sum(
+        [[pairs.concordant.sum(), pairs.comparable.sum()]], "held-out pairs in the right order"
+    )
+    concordance = concordant / comparable
+    (spread,) = await sites.sum(
+        [variance(pairs.influence(concordance, comparable), test.patient)],
+        "variances of the held-out figures",
+    )
+    interval = concordance_interval(concordance, float(spread))
+    return Evaluation(
+        {"concordance": concordance},
+        {"concordance": interval} if interval else {},
+        rows=round(rows),
+        patients=round(patients),
+        cases=None if 0 < rows - events < min_cell else round(events),
+    )
+
+
+async def _evaluate_values(
+    sites: Sites, predicted: Floats, test: Rows, outcome: Outcome, min_cell: int
+) -> Evaluation:
+    counted, first = outcome == "count", once(test.patient)
+    score = np.log(np.maximum(predicted, 1e-300)) if counted else predicted
+    # Counts that are mostly zero tell who had one, as a label does.
+    telling = once(test.patient, test.y > 0) if counted else first
+    (rows, patients, informative), spread = await sites.sum(
+        [[len(test), first.sum(), telling.sum()], moments(score)], "held-out totals"
+    )
+    if informative < min_cell:
+        return too_few(patients, min_cell, "with a count above zero" if counted else "in all")
+    scale = Scale.of(spread, rows, patients)
+    step = scale.step(score)
+    counts, total = await sites.sum(
+        [tally(step, scale.steps, first), test.y.sum()], "counts of held-out scores, and the total outcome"
+    )
+    starts, mean = runs(counts, max(2 * min_cell, patients // 10)) or [0], total / rows
+    error = test.y - predicted
+    losses = [np.square(error), np.abs(error), np.square(test.y - mean)]
+    if counted:
+        saturated = xlogy(test.y, test.y) - test.y
+        losses += [
+            2 * (saturated - test.y * score + predicted),
+            2 * (saturated - test.y * np.log(mean) + mean),
+        ]
+    table, (square, absolute, null_square, *deviances) = await sites.sum(
+        [
+            tally(run_of(starts, scale.steps)[step], len(starts), None, predicted, test.y, telling),
+            np.sum(losses, axis=1) / rows,
+        ],
+        "held-out errors, and outcomes in wide bins",
+    )
+    metrics = {"rmse": math.sqrt(square), "mae": absolute}
+    if null_square > 1e-24 * mean**2:
+        metrics["r2"] = 1 - square / null_square
+        if counted:
+            metrics["deviance_explained"] = 1 - deviances[0] / deviances[1]
+    if counted:
+        metrics |= {"deviance": deviances[0], "observed_expected": total / max(table[1].sum(), 1e-9)}
+    joined = np.add.reduceat(table[:3], runs(table[3:], min_cell), axis=1)
+    points = [CalibrationPoint(round(n), expected / n, observed / n) for n, expected, observed in joined.T]
+    curves = [Curves("", points)] if len(points) > 1 else []
+    return Evaluation(metrics, curves=curves, rows=round(rows), patients=round(patients))
+
+
+def _rounded(value: Any) -> Any:
+    """To seven digits: sites compare their results' bytes, and processors differ in the last of sixteen."""
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(each) for each in value]
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if abs(value) > 1e-15 else 0.0
+    return value

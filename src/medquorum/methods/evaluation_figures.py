@@ -1,0 +1,49 @@
+"""What an evaluation finds. Every count here reaches `min_cell`."""
+
+import msgspec
+
+
+class CalibrationPoint(msgspec.Struct, frozen=True):
+    """A group of rows with neighbouring predictions."""
+
+    rows: int
+    predicted: float
+    observed: float
+
+
+class OperatingPoint(msgspec.Struct, frozen=True):
+    """What happens when every row with a probability above `threshold` is flagged."""
+
+    threshold: float
+    flagged: float
+    sensitivity: float
+    specificity: float
+    precision: float
+
+
+class Curves(msgspec.Struct, frozen=True):
+    """The curves of one class against the rest, or of a predicted value or count."""
+
+    name: str
+    calibration: list[CalibrationPoint]
+    roc: list[OperatingPoint] = []
+    """From the highest threshold down, without the two corners."""
+    auc: float | None = None
+    cases: int | None = None
+
+
+class Evaluation(msgspec.Struct, frozen=True):
+    """A model's figures on all sites' held-out rows."""
+
+    metrics: dict[str, float] = {}
+    """A figure that is undefined or withheld is absent, and a note says why."""
+    intervals: dict[str, tuple[float, float]] = {}
+    """At 95%, allowing for repeated rows of one patient."""
+    curves: list[Curves] = []
+    rows: int | None = None
+    patients: int | None = None
+    cases: int | None = None
+    """Rows that are a case or end in an event."""
+    threshold: float | None = None
+    """Two classes: a row is flagged when its probability is above this."""
+    notes: list[str] = []

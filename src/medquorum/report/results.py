@@ -1,0 +1,63 @@
+"""`results.json`: all that a run found, and all that the report is drawn from."""
+
+from typing import Literal
+
+import msgspec
+
+from medquorum.collective.options import AggregationOptions
+from medquorum.collective.sites import Geometry, Round
+from medquorum.methods.evaluation_figures import Evaluation
+from medquorum.models.coefficients import Coefficient
+from medquorum.models.options import ModelOptions
+
+
+class Seconds(msgspec.Struct, frozen=True):
+    total: float = 0.0
+    per_round: float = 0.0
+    """The median."""
+
+
+class Disclosure(msgspec.Struct, frozen=True):
+    """One kind of message that left every site."""
+
+    topic: str
+    kind: Literal["sum", "average", "gather", "agree", "screen"]
+    times: int
+    values: int
+    """The most numbers in one message."""
+
+
+class Results(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    name: str
+    sites: list[str]
+    label: str
+    classes: list[str] = []
+    model: ModelOptions
+    strategy: str
+    aggregation: AggregationOptions
+    min_cell: int
+    rows: int | None = None
+    """Over all sites and splits. None when withheld."""
+    patients: int | None = None
+    features: list[str] = []
+    """The columns that the model reads."""
+    metrics: dict[str, float] = {}
+    """The same as `evaluation.metrics`."""
+    evaluation: Evaluation = Evaluation()
+    coefficients: dict[str, Coefficient] = {}
+    ratio_name: str | None = None
+    rounds: list[Round] = []
+    geometry: Geometry | None = None
+    contributions: dict[str, float] = {}
+    fairness: dict[str, object] = {}
+    privacy: dict[str, float] | None = None
+    notes: list[str] = []
+    """From preparing, fitting and evaluating."""
+    rehearsed: dict[str, str] = {}
+    """The attack that a simulation staged at each site."""
+    transport: str = "embedded"
+    restarts: dict[str, int] = {}
+    seconds: Seconds = Seconds()
+    fingerprints: dict[str, str] = {}
+    disclosures: list[Disclosure] = []
