@@ -1,0 +1,106 @@
+"""The agreed way from a table's columns to a model's terms. It is saved with the model."""
+
+import warnings
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from medquorum.data.cells import Cells, Floats
+from medquorum.data.options import Value, fold
+from medquorum.data.tables import Table
+
+AS_CATEGORY = ", list the column under data.categorical"
+MOSTLY_UNSEEN_ROWS = 5
+
+
+class Term(msgspec.Struct, frozen=True):
+    """One column of x, which is (raw - centre) / scale. A missing measurement is its `centre`."""
+
+    name: str
+    column: str
+    level: str | None = None
+    kind: Literal["measurement", "level", "missing"] = "measurement"
+    centre: float = 0.0
+    scale: float = 1.0
+
+
+class Category(msgspec.Struct, frozen=True):
+    """A column of levels. Its slots are the levels, then all other values, then blanks."""
+
+    keys: list[str]
+    reference: str
+    terms: list[int | None]
+    """The term that each slot sets to 1, if any."""
+    shares: list[float]
+    """The share of the study's rows that set each slot's term."""
+    had_others: bool
+    had_blanks: bool
+
+
+class Schema(msgspec.Struct, frozen=True):
+    terms: list[Term]
+    label: str
+    classes: list[str] = []
+    """Empty unless the model classifies. Of two classes, the second is the case."""
+    categories: dict[str, Category] = {}
+    rename: dict[str, str] = {}
+    missing_codes: dict[str, list[Value]] = {}
+    decimal: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that the model reads."""
+        return list(dict.fromkeys(term.column for term in self.terms))
+
+    def encode(self, table: Table, warn: Callable[[str], object] = warnings.warn) -> Floats:
+        """A row of terms for each row of a new table. `warn` hears of values that the study never met."""
+        table = table.as_studied(self.rename, self.missing_codes, self.decimal)
+        for column in self.columns:
+            table.column(column, "the model needs")
+        x = self.design(table, fix="")
+        indicated = {term.column for term in self.terms if term.kind == "missing"}
+        for column in self.columns:
+            cells = table.columns[fold(column)]
+            if column in self.categories:
+                _fill_unseen(x, table, cells, self.categories[column], warn)
+            elif column not in indicated and not cells.present.all():
+                warn(table.describe(cells, ~cells.present, "is missing, and was taken as the study's mean."))
+        return x
+
+    def design(self, table: Table, fix: str = AS_CATEGORY) -> Floats:
+        """The terms of a table that is already under the study's names and has all its columns."""
+        x = np.zeros((len(table), len(self.terms)))
+        for place, term in enumerate(self.terms):
+            cells = table.columns[fold(term.column)]
+            if term.kind == "measurement":
+                x[:, place] = np.nan_to_num((table.numbers(cells, fix) - term.centre) / term.scale)
+            elif term.column not in self.categories:
+                x[:, place] = ~cells.present
+        for column, category in self.categories.items():
+            places = np.array([-1 if place is None else place for place in category.terms])
+            places = places[table.columns[fold(column)].positions(category.keys)]
+            x[np.flatnonzero(places >= 0), places[places >= 0]] = 1
+        return x
+
+
+def _fill_unseen(
+    x: Floats, table: Table, cells: Cells, category: Category, warn: Callable[[str], object]
+) -> None:
+    """Rows of a kind that the study had are coded as they were there. Any other is the average patient."""
+    slots = cells.positions(category.keys)
+    other, blank = slots == len(category.keys), slots > len(category.keys)
+    if category.terms[-2] is None and other.any():
+        unseen = "is not a level that the model knows"
+        if other.sum() >= MOSTLY_UNSEEN_ROWS and 2 * other.sum() > (~blank).sum():
+            fix = f'Spell the levels as the study did, such as "{category.reference}".'
+            table.refuse(cells, other, f"{unseen}.\n{fix}")
+        taken = f'"{category.reference}"' if category.had_others else "the study's mix of levels"
+        warn(table.describe(cells, other, f"{unseen}, and was taken as {taken}."))
+    if not category.had_blanks and blank.any():
+        warn(table.describe(cells, blank, "is missing, and was taken as the study's mix of levels."))
+    unknown = (other & (not category.had_others)) | (blank & (not category.had_blanks))
+    for place, share in zip(category.terms, category.shares, strict=True):
+        if place is not None:
+            x[unknown, place] = share
