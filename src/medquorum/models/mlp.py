@@ -1,0 +1,149 @@
+"""A ReLU network over one flat vector. A regression is a network with no hidden layer.
+
+The vector is in standard units: every layer sees centred inputs, and the loss has a curvature near one
+whatever the outcome's scale. One learning rate then suits every table, and the length of an update says how
+much it changes predictions, which is what a screen needs to know.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from medquorum.models.families import FAMILIES
+from medquorum.models.fitted import Fitted
+from medquorum.models.options import ModelOptions
+from medquorum.models.rows import Floats, Rows
+from medquorum.models.units import Units
+
+BIAS_INPUT = 0.3
+"""What a bias multiplies, in place of 1. Outcome rates differ between honest hospitals more than anything
+else does, and at full strength that difference would hide whether they agree on the rest."""
+
+HIDDEN_CENTRE = 0.4
+"""The mean of a rectified standard normal."""
+
+HIDDEN_DECAY = 0.01
+"""The ridge penalty of a network with hidden layers."""
+
+
+@dataclass(frozen=True)
+class Network:
+    options: ModelOptions
+    units: Units
+
+    @property
+    def size(self) -> int:
+        return sum(outputs * (inputs + 1) for inputs, outputs in self._shapes())
+
+    def start(self, seed: int) -> Floats:
+        """Random hidden weights, and an output that predicts the outcome's mean."""
+        parameters = np.zeros(self.size)
+        # NumPy promises the same raw stream in every version, but not the same distributions.
+        stream = np.random.PCG64(seed % 2**64)
+        for block in self._blocks(parameters)[:-1]:
+            weights = block[:, :-1]
+            uniform = (stream.random_raw(weights.shape) >> np.uint64(11)) * 2.0**-52 - 1
+            weights[:] = uniform * math.sqrt(3 / max(1, weights.shape[1]))
+        return parameters
+
+    def fitted(self, parameters: Floats) -> Fitted:
+        """The model to save: the same bytes on every processor."""
+        layers = self._layers(parameters, _ordered_product)
+        if self.options.name == "cox":
+            layers = [(weight, np.zeros_like(bias)) for weight, bias in layers]
+        return Fitted.of(self.options.name, layers)
+
+    def loss(self, parameters: Floats, rows: Rows) -> float:
+        layers = self._layers(parameters)
+        return self._objective(parameters, layers, _forward(layers, rows.x)[-1], rows)[0]
+
+    def gradient(self, parameters: Floats, rows: Rows) -> tuple[float, Floats]:
+        layers = self._layers(parameters)
+        *inputs, scores = _forward(layers, rows.x)
+        loss, slopes = self._objective(parameters, layers, scores, rows)
+        gradient = np.empty_like(parameters)
+        for depth, block in reversed(list(enumerate(self._blocks(gradient)))):
+            weight, _ = layers[depth]
+            centre, scale = self._standard(depth)
+            by_bias = slopes.sum(axis=0)
+            by_weight = slopes.T @ inputs[depth] - by_bias[:, None] * centre + self._ridge * weight
+            block[:, :-1], block[:, -1] = by_weight / scale, by_bias * BIAS_INPUT
+            if depth == len(layers) - 1:
+                block[:] = self.units.spread.T @ block
+            if depth:
+                slopes = slopes @ weight
+                slopes *= inputs[depth] > 0
+        return loss, gradient + self._decay * parameters
+
+    @property
+    def _hidden(self) -> tuple[int, ...]:
+        return self.options.hidden if self.options.name == "mlp" else ()
+
+    @property
+    def _ridge(self) -> float:
+        return 0.0 if self._hidden else self.options.l2 / self.units.curvature
+
+    @property
+    def _decay(self) -> float:
+        return HIDDEN_DECAY if self._hidden else 0.0
+
+    def _shapes(self) -> list[tuple[int, int]]:
+        return list(pairwise((len(self.units.centre), *self._hidden, len(self.units.origin))))
+
+    def _blocks(self, vector: Floats) -> list[Floats]:
+        """A view of each layer's part, with a row per output and the bias last."""
+        blocks = []
+        for inputs, outputs in self._shapes():
+            size = outputs * (inputs + 1)
+            blocks.append(vector[:size].reshape(outputs, inputs + 1))
+            vector = vector[size:]
+        return blocks
+
+    def _standard(self, depth: int) -> tuple[Floats, Floats | float]:
+        if depth:
+            return np.full(self._hidden[depth - 1], HIDDEN_CENTRE), HIDDEN_SCALE
+        return self.units.centre, self.units.scale
+
+    def _layers(
+        self, parameters: Floats, product: Callable[[Floats, Floats], Floats] = np.matmul
+    ) -> list[tuple[Floats, Floats]]:
+        *hidden, last = self._blocks(parameters)
+        layers = []
+        for depth, block in enumerate([*hidden, product(self.units.spread, last)]):
+            centre, scale = self._standard(depth)
+            weight = block[:, :-1] / scale
+            bias = block[:, -1] * BIAS_INPUT - product(weight, centre[:, None])[:, 0]
+            layers.append((weight, bias + self.units.origin if depth == len(hidden) else bias))
+        return layers
+
+    def _objective(
+        self, parameters: Floats, layers: Sequence[tuple[Floats, Floats]], scores: Floats, rows: Rows
+    ) -> tuple[float, Floats]:
+        total, slopes = FAMILIES[self.options.name].loss(scores, rows)
+        divisor = len(rows) * self.units.curvature
+        penalty = self._ridge * np.square(layers[0][0]).sum() + self._decay * (parameters @ parameters)
+        return total / divisor + float(penalty) / 2, slopes / divisor
+
+
+HIDDEN_SCALE = 1.0
+
+
+def _forward(layers: Sequence[tuple[Floats, Floats]], x: Floats) -> list[Floats]:
+    """Each layer's input, and then the scores."""
+    values = [x]
+    for depth, (weight, bias) in enumerate(layers, 1):
+        out = values[-1] @ weight.T
+        out += bias
+        values.append(out if depth == len(layers) else np.maximum(out, 0, out=out))
+    return values
+
+
+def _ordered_product(left: Floats, right: Floats) -> Floats:
+    """`left @ right`, added up in one fixed order. BLAS chooses its order by processor."""
+    total = np.zeros((len(left), right.shape[1]))
+    for column, row in zip(left.T, right, strict=True):
+        total += column[:, None] * row
+    return total
