@@ -112,15 +112,10 @@ def replay(
 
 async def _agree_on_units(sites: Sites, prepared: Prepared, model: ModelOptions) -> Units:
     # Over all rows, like the schema's own sums: a second set of rows would open the difference.
-    rows, classes = prepared.rows, len(prepared.schema.classes)
-    y = (rows.y[:, None] == np.arange(classes)) if classes else rows.y[:, None]
-    count, sums, squares, a, b = await sites.sum(
-        [len(rows), rows.x.sum(axis=0), np.einsum("ij,ij->j", rows.x, rows.x), y.sum(0), (y * y).sum(0)],
-        "means of the terms",
-    )
-    units = Units.of(
-        model, sums / count, squares / count, a / count, float(np.sqrt(b / count - (a / count) ** 2)[0])
-    )
+    x, totals = prepared.rows.x, prepared.totals
+    count, sums, squares = await sites.sum([len(x), x.sum(axis=0), np.einsum("ij,ij->j", x, x)], "term means")
+    outcome = np.array(totals.outcome_counts) / totals.rows if prepared.schema.classes else [totals.outcome_mean]
+    units = Units.of(model, sums / count, squares / count, np.array(outcome), totals.outcome_scale)
     return Units.unpack(await sites.agree(units.pack(), UNITS_TOPIC), len(units.origin))
 
 
