@@ -1,1 +1,41 @@
-"""Hospitals train one model together while patient records stay where they are."""
+"""Hospitals train one model together while patient records stay where they are.
+
+run = medquorum.simulate("study.toml", {"north": north, "south": "south.csv", "east": east}, out="run")
+medquorum.verify("run")
+medquorum.load("run").predict_proba(new_patients)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from medquorum.errors import AuditFailed, InputError, MedquorumError, StudyStopped
+
+if TYPE_CHECKING:
+    from medquorum.runtime.audit import verify
+    from medquorum.runtime.launch import simulate
+    from medquorum.runtime.saved import Model, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "AuditFailed",
+    "InputError",
+    "MedquorumError",
+    "Model",
+    "StudyStopped",
+    "load",
+    "simulate",
+    "verify",
+]
+
+# These load NumPy and Polars, which `medquorum --help` must not wait for.
+_LAZY = {"Model": "saved", "load": "saved", "simulate": "launch", "verify": "audit"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'medquorum' has no attribute {name!r}")
+    return getattr(import_module(f"medquorum.runtime.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

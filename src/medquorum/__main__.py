@@ -1,0 +1,3 @@
+from medquorum.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,136 @@
+"""From what a user has at hand to a simulation. Every check that needs no data comes before any is read."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TypeVar
+
+from medquorum.data import cut
+from medquorum.data.tables import Table, read_table
+from medquorum.errors import InputError
+from medquorum.rehearsal.attacks import KINDS, check
+from medquorum.runtime.compatibility import usable_study
+from medquorum.runtime.simulation import Run, simulate_sites
+from medquorum.runtime.spelling import nearest
+from medquorum.runtime.study import Study, StudySource
+
+T = TypeVar("T")
+
+MAX_NAME = 64
+
+
+def simulate(
+    study: StudySource,
+    sites: Mapping[str, object],
+    *,
+    out: str | PathLike[str],
+    attacks: Mapping[str, str] | None = None,
+    drops: Mapping[str, Collection[int]] | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Run:
+    """Run a study among several sites on this machine, and write the run folder `out`.
+
+    Args:
+        study: a study file, or a dict of the same shape.
+        sites: each site's name, with its file or its pandas or Polars frame.
+        out: a new or empty folder, or that of an interrupted run, which is then resumed.
+        attacks: sites that misbehave, such as `{"east": "label-flip"}`.
+        drops: the rounds that sites miss, such as `{"east": [3, 4]}`.
+        progress: called with a line of text at each step. `print` will do.
+    """
+    if not isinstance(sites, Mapping):
+        raise InputError(
+            'sites must map each name to its data, as in {"north": frame, "south": "south.csv"}.'
+        )
+    checked = usable_study(study, len(sites))
+    sources = tidy_names(sites)
+    attacks, drops = checked_faults(checked, sources, attacks or {}, drops or {})
+    tables = {site: _read(site, source, progress) for site, source in sources.items()}
+    return simulate_sites(checked, tables, Path(out), attacks=attacks, drops=drops, progress=progress)
+
+
+def _read(site: str, source: object, progress: Callable[[str], None] | None) -> Table:
+    if isinstance(source, Table):
+        return source
+    if not isinstance(source, str | PathLike):
+        return read_table(source, f"{site}'s table")
+    if progress:
+        progress(f"Reading {source}")
+    return read_table(source)
+
+
+def cut_into_sites(study: StudySource, path: Path, by: str | int, skew: float | None) -> dict[str, Table]:
+    """One file as several sites: `by` is the column that names them, or their number."""
+    if isinstance(by, str):
+        options = usable_study(study, None).data
+        return cut.by_column(read_table(path), by, options)
+    checked = usable_study(study, by)
+    return cut.evenly(read_table(path), checked.data, by, skew, checked.seed)
+
+
+def named_by_stem(paths: Sequence[Path]) -> dict[str, Path]:
+    """`north.csv.gz` is the site `north`. Files with one stem take their folder's name too."""
+    stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
+    counts = Counter(_folded(stem) for stem in stems)
+    named: dict[str, Path] = {}
+    for path, stem in zip(paths, stems, strict=True):
+        site = stem if counts[_folded(stem)] == 1 else f"{path.resolve().parent.name}-{stem}"
+        if site in named:
+            fault = (
+                "is named twice" if path.resolve() == named[site].resolve() else f"and {named[site]} clash"
+            )
+            raise InputError(f"{path} {fault}.\nGive each site one file, with a name of its own.")
+        named[site] = path
+    return named
+
+
+def tidy_names(sites: Mapping[str, T]) -> dict[str, T]:
+    """The same sites, under names that can be printed and told apart."""
+    given: dict[str, str] = {}
+    for site in sites:
+        name = _tidy(site)
+        if not 0 < len(name) <= MAX_NAME:
+            raise InputError(f'"{name[:80]}" cannot name a site.\nUse 1 to {MAX_NAME} characters.')
+        if (other := given.setdefault(_folded(name), site)) != site:
+            raise InputError(
+                f"the sites {other!r} and {site!r} differ only in case, spacing or hidden characters.\n"
+                "Rename one, or spell them alike if they are one site."
+            )
+    return {_tidy(site): value for site, value in sites.items()}
+
+
+def checked_faults(
+    study: Study, sites: Collection[str], attacks: Mapping[str, str], drops: Mapping[str, Collection[int]]
+) -> tuple[dict[str, str], dict[str, Collection[int]]]:
+    """The faults to rehearse, by the sites' tidy names. One that would not happen is refused."""
+    for kind in attacks.values():
+        _require(kind, KINDS, "attack")
+    check(attacks, exact=study.exact)
+    for site in (*attacks, *drops):
+        _require(_tidy(site), sites, "site")
+    if len(attacks) == len(sites):
+        raise InputError("every site attacks.\nLeave some honest, or there is nothing to rehearse.")
+    last = study.training.rounds
+    for site, rounds in drops.items():
+        if not study.exact and not all(1 <= each <= last for each in rounds):
+            raise InputError(
+                f"{site} is to miss a round that never comes.\nThe study has rounds 1 to {last}."
+            )
+    return tidy_names(attacks), tidy_names(drops)
+
+
+def _require(word: str, known: Iterable[str], what: str) -> None:
+    if word not in known:
+        guess = f'Did you mean "{close}"? ' if (close := nearest(word, known)) else ""
+        raise InputError(f'there is no {what} "{word}".\n{guess}The {what}s are {", ".join(known)}.')
+
+
+def _tidy(name: object) -> str:
+    spaced = " ".join(unicodedata.normalize("NFC", str(name)).split())
+    return "".join(c if c.isprintable() else "_" for c in spaced)
+
+
+def _folded(name: str) -> str:
+    return _tidy(name).casefold()

@@ -1,0 +1,40 @@
+"""Files that commands write beside a run folder. None ever replaces another."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from numpy.typing import NDArray
+
+from medquorum.errors import InputError
+
+# The starts that make a spreadsheet run a cell as a formula (OWASP, "CSV Injection").
+_FORMULA = r"^\s*[=+\-@]"
+
+
+def refuse_existing(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise InputError(f"{path} exists, and is never overwritten.\nRemove it, or give --out another name.")
+
+
+def write_new(path: Path, content: bytes) -> None:
+    refuse_existing(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(content)
+    except BaseException:
+        # Half a file of predictions looks like a whole one.
+        path.unlink()
+        raise
+
+
+def write_csv(path: Path, columns: Mapping[str, NDArray[Any]]) -> None:
+    """Text that a spreadsheet would run gets a leading apostrophe. Numbers are left as they are."""
+    frame = pl.DataFrame({name: values.tolist() for name, values in columns.items()})
+    text = pl.col(pl.String)
+    risky = text.str.contains(_FORMULA) & text.cast(pl.Float64, strict=False).is_null()
+    frame = frame.with_columns(pl.when(risky).then("'" + text).otherwise(text).name.keep())
+    write_new(path, frame.write_csv().encode())

@@ -1,0 +1,127 @@
+"""The saved model: its parameters and the schema that turns a table into its inputs, in one file."""
+
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from medquorum.data.schema import Schema
+from medquorum.data.tables import read_table
+from medquorum.errors import InputError
+from medquorum.models.fitted import Fitted
+from medquorum.models.options import ModelName
+from medquorum.models.rows import Floats
+
+MODEL_FILE = "model.safetensors"
+FORMAT = 1
+
+# One key, because safetensors writes several in a random order and the sites compare hashes.
+_KEY = "medquorum"
+
+
+class _Header(msgspec.Struct):
+    metadata: dict[str, str] = msgspec.field(name="__metadata__")
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+class _Description(_Version):
+    name: ModelName
+    schema: Schema
+
+
+@dataclass(frozen=True, repr=False)
+class Model:
+    """A joint model with its preprocessing. It takes a file, or a pandas or Polars frame.
+
+    Columns are found by name, in any order. The label and other extra columns are ignored.
+    """
+
+    schema: Schema
+    fitted: Fitted
+
+    @property
+    def feature_names_in_(self) -> NDArray[np.object_]:
+        return np.array(self.schema.columns, dtype=object)
+
+    @property
+    def classes_(self) -> NDArray[Any]:
+        """In the order of `predict_proba`'s columns. Of two, the second is the case. Empty for a number."""
+        classes = self.schema.classes
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", each) for each in classes):
+            return np.array([int(each) for each in classes], dtype=np.int64)
+        return np.array(classes, dtype=object)
+
+    def predict(self, data: object) -> NDArray[Any]:
+        """For each row: the likeliest class, the expected value or count, or the log relative hazard."""
+        return self.columns(data)["prediction"]
+
+    def predict_proba(self, data: object) -> Floats:
+        """A row per input row and a column per class."""
+        if not self.schema.classes:
+            raise InputError(
+                f"a {self.fitted.name} model has no classes to give probabilities of. Use predict."
+            )
+        return self._outputs(data, warnings.warn)
+
+    def columns(self, data: object, warn: Callable[[str], object] = warnings.warn) -> dict[str, NDArray[Any]]:
+        """What `medquorum predict` writes. `warn` hears of values that the study never met."""
+        outputs, classes = self._outputs(data, warn), self.schema.classes
+        if not classes:
+            return {"prediction": outputs}
+        prediction = {"prediction": self.classes_[outputs.argmax(axis=1)]}
+        if len(classes) == 2:
+            return prediction | {"probability": outputs[:, 1]}
+        return prediction | {f"probability_{each}": outputs[:, i] for i, each in enumerate(classes)}
+
+    def _outputs(self, data: object, warn: Callable[[str], object]) -> Floats:
+        return self.fitted.predict(self.schema.encode(read_table(data), warn))
+
+    def __repr__(self) -> str:
+        return (
+            f"<medquorum {self.fitted.name} model of {self.schema.label!r}, {len(self.schema.terms)} terms>"
+        )
+
+    def to_bytes(self) -> bytes:
+        description = msgspec.json.encode(_Description(FORMAT, self.fitted.name, self.schema))
+        return safetensors.numpy.save(self.fitted.parameters, {_KEY: description.decode()})
+
+    @classmethod
+    def from_bytes(cls, content: bytes, name: str) -> Self:
+        """`name` is what errors call the file."""
+        try:
+            parameters = safetensors.numpy.load(content)
+            # The library reads metadata from paths only. The layout: the header's length, then JSON.
+            header = content[8 : 8 + int.from_bytes(content[:8], "little")]
+            text = msgspec.json.decode(header, type=_Header).metadata[_KEY]
+            version = msgspec.json.decode(text, type=_Version).format
+            if version == FORMAT:
+                described = msgspec.json.decode(text, type=_Description)
+                fitted = Fitted(described.name, parameters)
+                outputs = fitted.predict(np.zeros((1, len(described.schema.terms))))
+                if outputs.size == max(1, len(described.schema.classes)) and np.isfinite(outputs).all():
+                    return cls(described.schema, fitted)
+                raise ValueError("its parameters do not fit its schema")
+        except (safetensors.SafetensorError, KeyError, ValueError):
+            raise InputError(f"{name} is damaged, or is not a medquorum model.\nCopy it again.") from None
+        raise InputError(f"{name} has format {version}, and this version reads {FORMAT}.\nUpgrade medquorum.")
+
+
+def load(path: str | PathLike[str]) -> Model:
+    """The model of a run folder, or a copy of its `model.safetensors`. This does not audit the run."""
+    path = Path(path)
+    file = path / MODEL_FILE if path.is_dir() else path
+    if not file.is_file():
+        fault = f"holds no {MODEL_FILE}" if path.is_dir() else "does not exist"
+        raise InputError(f"{path} {fault}.\nName the folder of a finished run.")
+    return Model.from_bytes(file.read_bytes(), str(file))

@@ -1,0 +1,109 @@
+"""Checks a study's keys and choices against its types, so that a slip is named along with its likely fix."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from msgspec import inspect
+
+# Names that are reserved for features which this version lacks. They deserve a better answer than a guess
+# at a misspelling, and a study that asks for one must never run without it.
+_ABSENT_KEYS = {
+    "privacy": "differential privacy",
+    "fairness": "fairness mitigation",
+    "search": "swarm search",
+    "data.protected": "results by patient group",
+}
+_ABSENT_CHOICES = {
+    "task": ("describe", "validate"),
+    "data.kind": ("images",),
+    "data.missing": ("multiple",),
+    "model.name": ("cnn", "capsule-elm"),
+    "training.strategy": ("fedprox", "scaffold", "fednova", "fedadam", "fedyogi", "relay", "gossip"),
+    "aggregation.protection": ("ckks", "paillier"),
+    "aggregation.screen": ("tv-multi-krum",),
+}
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` most likely stands for."""
+    folded = {each.casefold(): each for each in known}
+    matches = difflib.get_close_matches(word[:100].casefold(), folded, n=1)
+    return folded[matches[0]] if matches else None
+
+
+def slips(given: Mapping[Any, Any], kind: type) -> Iterator[str]:
+    """A sentence or two on each key or choice in `given` that the struct `kind` does not have."""
+    known = dict(_keys(inspect.type_info(kind), ""))
+    return _slips(given, "", known)
+
+
+def _keys(kind: inspect.Type, table: str) -> Iterator[tuple[str, inspect.Type]]:
+    """Every key's dotted path and type."""
+    if isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            path = _join(table, field.encode_name)
+            yield path, field.type
+            yield from _keys(field.type, path)
+
+
+def _slips(given: Mapping[Any, Any], table: str, known: Mapping[str, inspect.Type]) -> Iterator[str]:
+    for key, value in given.items():
+        path = _join(table, str(key))
+        if path not in known or "." in str(key):
+            yield _unknown_key(str(key), table, known)
+        elif isinstance(known[path], inspect.StructType):
+            if isinstance(value, Mapping):
+                yield from _slips(value, path, known)
+            else:
+                example = f' with name = "{value}" under it' if f"{path}.name" in known else ""
+                yield f"{path} is a table, not a value.\nWrite a line [{path}]{example}."
+        elif (choices := _choices(known[path])) and value is not None and value not in choices:
+            yield _unknown_choice(path, value, choices)
+
+
+def _unknown_key(key: str, table: str, known: Mapping[str, inspect.Type]) -> str:
+    path = _join(table, key)
+    if path in _ABSENT_KEYS or (table == "training" and key in _ABSENT_CHOICES["training.strategy"]):
+        feature = _ABSENT_KEYS.get(path, key)
+        return (
+            f"{path if table else f'[{path}]'} asks for {feature}, which this version does not have.\n"
+            "Remove it if the study may run without."
+        )
+    homes = [each.rpartition(".") for each in known]
+    beside = [name for home, _, name in homes if home == table]
+    fault = f'unknown key "{key}" {_place(table)}.'
+    if elsewhere := [home for home, _, name in homes if name == key]:
+        where = f"below the line [{elsewhere[0]}]" if elsewhere[0] else "above the first [table]"
+        return f"{fault}\nIt belongs {_place(elsewhere[0])}: put it {where}."
+    if close := nearest(key, beside):
+        return f'{fault}\nDid you mean "{close}"?'
+    if far := nearest(key, (name for _, _, name in homes)):
+        home = next(home for home, _, name in homes if name == far)
+        return f'{fault}\nDid you mean "{far}", {_place(home)}?'
+    return f"{fault}\nThe keys there are {', '.join(beside)}."
+
+
+def _unknown_choice(path: str, value: object, choices: list[object]) -> str:
+    words = [str(choice) for choice in choices]
+    listed = f"The choices are {', '.join(words)}."
+    shown = f'{path} = "{value}"' if isinstance(value, str) else f"{path} = {value}"
+    if value in _ABSENT_CHOICES.get(path, ()) or (path == "model.name" and ":" in str(value)):
+        return f"{shown} is not in this version.\n{listed}"
+    close = nearest(str(value), words)
+    return f"{shown} is unknown.\n" + (f'Did you mean "{close}"? {listed}' if close else listed)
+
+
+def _choices(kind: inspect.Type) -> list[object]:
+    parts = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+    if all(isinstance(part, inspect.LiteralType | inspect.NoneType) for part in parts):
+        return [value for part in parts if isinstance(part, inspect.LiteralType) for value in part.values]
+    return []
+
+
+def _join(table: str, key: str) -> str:
+    return f"{table}.{key}" if table else key
+
+
+def _place(table: str) -> str:
+    return f"in [{table}]" if table else "at the top of the study"
