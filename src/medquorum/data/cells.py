@@ -119,8 +119,12 @@ class Cells:
         return np.where(self.blank, len(keys) + 1, places.to_numpy())[self.codes]
 
     def ranks(self) -> Ints:
-        """For each row, a number that is equal for equal levels, from 0 up, whatever the rows' order."""
-        return (self.keys.rank("dense").to_numpy().astype(np.int64) - 1)[self.codes]
+        """For each row, a number from 0 up that is equal for equal levels, whatever the rows' order."""
+        return self.key_ranks[self.codes]
+
+    @cached_property
+    def key_ranks(self) -> Ints:
+        return self.keys.rank("dense").to_numpy().astype(np.int64) - 1
 
 
 def _used(codes: NDArray[np.uint32]) -> tuple[Ints, Ints]:

@@ -1,6 +1,20 @@
 """One site's dry run: what is wrong with its table, and what it would name to the others."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+import numpy as np
+
+from medquorum.data import features, labels, signs
+from medquorum.data.cells import Floats, keys_of, levels_of
+from medquorum.data.cohort import Cohort
+from medquorum.data.offers import common_levels, listed, merge_levels, offer
+from medquorum.data.options import DataOptions, Outcome, fold
+from medquorum.data.schema import AS_CATEGORY
+from medquorum.data.splits import split_rows
+from medquorum.data.tables import Table, quoted
+from medquorum.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -16,3 +30,86 @@ class Findings:
     """What each column would be used as, or why it would be left out."""
     levels: dict[str, list[str]]
     """The levels that this site would name, by column."""
+
+
+def inspect(table: Table, options: DataOptions, outcome: Outcome) -> Findings:
+    """Go as far as one site can alone, and past each problem where the rest does not depend on it."""
+    try:
+        cohort = Cohort.labelled(table, options, outcome)
+        offers = {table.name: offer(cohort.table, options)}
+        choice = features.choose(offers, options)
+    except InputError as error:
+        return Findings(len(table), 0, [str(error)], [], {}, {})
+    cohort = cohort.with_features(choice.order)
+    patients = int(cohort.patient.max(initial=-1)) + 1
+    roles = _roles(cohort, choice)
+    found = Findings(len(cohort.table), patients, [], features.unknown_columns(offers, options), roles, {})
+    found.warnings.extend(choice.notes)
+    for (rows, _), what in zip(cohort.lost, ("the outcome", "a feature"), strict=True):
+        found.warnings.extend(
+            [f"{rows:,} row(s) would be left out because {what} is missing."] if rows else []
+        )
+
+    values: dict[str, Floats | None] = dict.fromkeys(choice.categorical)
+    for name in choice.measured:
+        with _noting(found):
+            values[name] = cohort.table.numbers(cohort.cells(name), AS_CATEGORY)
+    with _noting(found):
+        labels.times(cohort.table, options)
+    with _noting(found):
+        split_rows(cohort.table, options, cohort.patient, np.zeros_like(cohort.patient), seed=0)
+    with _noting(found):
+        y = _outcomes(cohort, outcome, found)
+        for name, column in values.items():
+            if signs.can_judge_giveaway(y) and signs.gives_away(cohort.cells(name), column, y, outcome):
+                found.warnings.append(signs.GIVEAWAY.format(name))
+    for name in [options.label] * labels.names_levels(options, outcome) + choice.categorical:
+        found.levels[name] = list(merge_levels([cohort.levels(name)]).values())
+    return found
+
+
+@contextmanager
+def _noting(found: Findings) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        found.problems.append(str(error))
+
+
+def _roles(cohort: Cohort, choice: features.Choice) -> dict[str, str]:
+    options = cohort.options
+    roles = {fold(name): role for role, name in options.roles.items()}
+    roles |= {fold(name): "left out: the study lists it under data.exclude" for name in options.exclude}
+    roles |= {fold(name): f"left out: {why}" for name, why in choice.left_out.items()}
+    for names, role in ((choice.measured, "measurement"), (choice.categorical, "category")):
+        for name in names:
+            blanks = int((~cohort.cells(name).present).sum())
+            roles[fold(name)] = f"{role}, {blanks:,} missing" if blanks else role
+    unlisted = "left out: the study does not list it under data.features"
+    return {cells.name: roles.get(key, unlisted) for key, cells in cohort.table.columns.items()}
+
+
+def _outcomes(cohort: Cohort, outcome: Outcome, found: Findings) -> Floats:
+    """Other sites may name the values that are rare here, so those are only warned of."""
+    options, label = cohort.options, cohort.options.label
+    if outcome != "classes" and not options.cases:
+        return labels.outcomes(cohort.table, options, outcome, {})
+    own = merge_levels([common_levels(cohort.cells(label), cohort.patient, 1)])
+    declared = levels_of(options.classes or [])
+    if len(own) > labels.MAX_CLASSES and not options.cases:
+        raise InputError(
+            f'{cohort.table.name}: "{label}" has {len(own):,} values, too many for classes. '
+            'Set data.positive, or model.name = "linear".'
+        )
+    known = {*cohort.levels(label), *declared, *keys_of(options.cases), *labels.ZERO_ONE}
+    if rare := [quoted(spelling) for key, spelling in own.items() if key not in known]:
+        effect = "They count as no case." if options.cases else "Another site or data.classes must name them."
+        found.warnings.append(
+            f'Fewer than {options.min_cell} patients have {listed(rare)} in "{label}". {effect}'
+        )
+    if options.cases and not own.keys() & keys_of(options.cases):
+        values = listed(map(quoted, own.values())) or "no values"
+        found.warnings.append(f'No row here is a case: "{label}" has {values}. Check data.positive.')
+    if options.cases:
+        return labels.outcomes(cohort.table, options, outcome, cohort.levels(label) | declared)
+    return labels.outcomes(cohort.table, options, outcome, declared or own)

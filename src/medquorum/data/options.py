@@ -46,8 +46,6 @@ class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise InputError("data.test_fraction and data.val_fraction leave no rows to train on. Lower one.")
         if self.positive == [] or self.features == []:
             raise InputError("data.positive and data.features cannot be empty lists. Fill or remove them.")
-        if self.positive is not None and self.classes is not None:
-            raise InputError("data.positive and data.classes both say what the classes are. Keep one.")
         named = [*self.roles.values(), *(self.features or []), *self.exclude]
         for name, times in Counter(map(fold, named)).items():
             if times > 1:

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from medquorum.data.cells import Cells, Floats
+from medquorum.data.cells import Cells, Floats, Ints
 from medquorum.data.options import Value, fold
 from medquorum.data.tables import Table
 
@@ -34,7 +34,7 @@ class Category(msgspec.Struct, frozen=True):
     terms: list[int | None]
     """The term that each slot sets to 1, if any."""
     shares: list[float]
-    """The share of the study's rows that set each slot's term."""
+    """The share of the study's patients that set each slot's term."""
     had_others: bool
     had_blanks: bool
 
@@ -59,7 +59,7 @@ class Schema(msgspec.Struct, frozen=True):
         table = table.as_studied(self.rename, self.missing_codes, self.decimal)
         for column in self.columns:
             table.column(column, "the model needs")
-        x = self.design(table, fix="")
+        x = self.design(table, np.arange(len(table)), fix="")
         indicated = {term.column for term in self.terms if term.kind == "missing"}
         for column in self.columns:
             cells = table.columns[fold(column)]
@@ -69,18 +69,18 @@ class Schema(msgspec.Struct, frozen=True):
                 warn(table.describe(cells, ~cells.present, "is missing, and was taken as the study's mean."))
         return x
 
-    def design(self, table: Table, fix: str = AS_CATEGORY) -> Floats:
-        """The terms of a table that is already under the study's names and has all its columns."""
+    def design(self, table: Table, order: Ints, fix: str = AS_CATEGORY) -> Floats:
+        """The terms, in `order`, of a table that is under the study's names and has all its columns."""
         x = np.zeros((len(table), len(self.terms)))
         for place, term in enumerate(self.terms):
             cells = table.columns[fold(term.column)]
             if term.kind == "measurement":
-                x[:, place] = np.nan_to_num((table.numbers(cells, fix) - term.centre) / term.scale)
+                x[:, place] = np.nan_to_num((table.numbers(cells, fix)[order] - term.centre) / term.scale)
             elif term.column not in self.categories:
-                x[:, place] = ~cells.present
+                x[:, place] = ~cells.present[order]
         for column, category in self.categories.items():
             places = np.array([-1 if place is None else place for place in category.terms])
-            places = places[table.columns[fold(column)].positions(category.keys)]
+            places = places[table.columns[fold(column)].positions(category.keys)[order]]
             x[np.flatnonzero(places >= 0), places[places >= 0]] = 1
         return x
 
@@ -91,9 +91,14 @@ def _fill_unseen(
     """Rows of a kind that the study had are coded as they were there. Any other is the average patient."""
     slots = cells.positions(category.keys)
     other, blank = slots == len(category.keys), slots > len(category.keys)
-    if category.terms[-2] is None and other.any():
-        unseen = "is not a level that the model knows"
-        if other.sum() >= MOSTLY_UNSEEN_ROWS and 2 * other.sum() > (~blank).sum():
+    unseen = "is not a level that the model knows"
+    mostly = other.sum() >= MOSTLY_UNSEEN_ROWS and 2 * other.sum() > (~blank).sum()
+    if category.terms[-2] is not None:
+        if mostly:
+            warn(table.describe(cells, other, f'{unseen}, and was taken as "other".'))
+        other[:] = False
+    if other.any():
+        if mostly:
             fix = f'Spell the levels as the study did, such as "{category.reference}".'
             table.refuse(cells, other, f"{unseen}.\n{fix}")
         taken = f'"{category.reference}"' if category.had_others else "the study's mix of levels"

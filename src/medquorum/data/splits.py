@@ -40,7 +40,9 @@ def patient_strata(strata: Ints, patient: Ints) -> Ints:
     return highest
 
 
-def split_rows(table: Table, options: DataOptions, patient: Ints, strata: Ints, seed: int) -> NDArray[np.int8]:
+def split_rows(
+    table: Table, options: DataOptions, patient: Ints, strata: Ints, seed: int
+) -> NDArray[np.int8]:
     """Each row's side. A random split takes the same share of every stratum, to within one patient."""
     if options.split is not None:
         return _from_column(table, options.split, patient)

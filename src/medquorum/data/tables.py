@@ -57,6 +57,10 @@ class Table:
     def where(self, keep: Mask) -> Self:
         return self if keep.all() else self.take(np.flatnonzero(keep))
 
+    def with_blank(self, names: list[str]) -> Self:
+        blanks = {fold(name): Cells.read(name, pl.repeat("", len(self), eager=True)) for name in names}
+        return replace(self, columns=self.columns | blanks)
+
     def as_studied(
         self, rename: Mapping[str, str], missing_codes: Mapping[str, list[Value]], decimal: str | None
     ) -> Self:
@@ -69,7 +73,9 @@ class Table:
             if fold(name) in columns:
                 raise InputError(f'{self.name} has two columns "{name}" after data.rename. Remove one.')
             mark = cells.mark or decimal
-            columns[fold(name)] = replace(cells, name=name, mark=mark, missing_codes=codes.get(fold(name), ()))
+            columns[fold(name)] = replace(
+                cells, name=name, mark=mark, missing_codes=codes.get(fold(name), ())
+            )
         return replace(self, columns=columns)
 
     def column(self, name: str, why: str) -> Cells:

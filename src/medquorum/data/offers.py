@@ -1,0 +1,97 @@
+"""What a site tells the others about its table: the columns' names and kinds, and common levels."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from medquorum.data.cells import Cells, Ints
+from medquorum.data.kinds import JUDGED_FROM, Doubt, Kind, doubt_about, kind_of
+from medquorum.data.options import DataOptions, fold
+from medquorum.data.splits import count_patients
+from medquorum.data.tables import Table
+
+Levels = dict[str, str]
+"""The spelling of each level, by its key."""
+
+
+class Heading(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    kind: Kind
+    doubt: Doubt | None = None
+    judged: bool = False
+    """Whether the site has enough rows for `doubt` to count."""
+
+
+class Offer(msgspec.Struct, frozen=True):
+    label: Kind
+    candidates: dict[str, Heading]
+    """The columns that could be features, by folded name."""
+    mentioned: list[str]
+    """Which of the columns that the study names are here."""
+
+
+def offer(table: Table, options: DataOptions) -> Offer:
+    for name in options.features or []:
+        table.column(name, "the study lists under data.features")
+    taken = {fold(name) for name in [*options.roles.values(), *options.exclude]}
+    keys = map(fold, options.features) if options.features else sorted(table.columns.keys() - taken)
+    mentioned = {fold(name) for names in options.mentioned.values() for name in names}
+    return Offer(
+        kind_of(table.columns[fold(options.label)]),
+        {key: _heading(table.columns[key]) for key in keys},
+        sorted(mentioned & table.columns.keys()),
+    )
+
+
+def _heading(cells: Cells) -> Heading:
+    kind = kind_of(cells)
+    return Heading(cells.name, kind, doubt_about(cells, kind), int(cells.present.sum()) >= JUDGED_FROM)
+
+
+def common_levels(cells: Cells, patient: Ints, min_cell: int) -> Levels:
+    """The levels that `min_cell` patients have, in an order that says nothing of the rows."""
+    ranks = cells.key_ranks
+    common = count_patients(ranks[cells.codes], len(ranks), patient)[ranks] >= min_cell
+    texts = np.flatnonzero(common & ~cells.blank)
+    rows = np.bincount(cells.codes, minlength=len(ranks))
+    rarest_first = pl.Series(texts[np.argsort(rows[texts], kind="stable")])
+    levels = zip(cells.keys.gather(rarest_first), cells.spellings.gather(rarest_first), strict=True)
+    return dict(sorted(dict(levels).items()))
+
+
+def usual(spellings: Iterable[str]) -> str:
+    """The spelling that most sites use."""
+    return Counter(sorted(spellings)).most_common(1)[0][0]
+
+
+def merge_levels(offers: Iterable[Levels]) -> Levels:
+    """Every level that some site named: numbers in their order, words in the alphabet's."""
+    spellings: dict[str, list[str]] = {}
+    for levels in offers:
+        for key, spelling in levels.items():
+            spellings.setdefault(key, []).append(spelling)
+    merged = {key: usual(each) for key, each in spellings.items()}
+    numbers = pl.Series(list(merged), dtype=pl.String).cast(pl.Float64, strict=False)
+    if not numbers.null_count():
+        return {key: merged[key] for _, key in sorted(zip(numbers, merged, strict=True))}
+    return dict(sorted(merged.items(), key=lambda level: level[1].lower()))
+
+
+def strangers(offers: dict[str, Levels]) -> list[str]:
+    """The sites that name several levels, none of which any other site names."""
+    times = Counter(key for levels in offers.values() for key in levels)
+    return [
+        site
+        for site, levels in offers.items()
+        if 1 < len(levels) < len(times) and all(times[key] == 1 for key in levels)
+    ]
+
+
+def listed(names: Iterable[str], word: str = "and", most: int = 8) -> str:
+    shown = list(names)
+    if len(shown) > most:
+        return f"{', '.join(shown[:most])} and {len(shown) - most} more"
+    return f" {word} ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
