@@ -10,8 +10,8 @@ from scipy.special import xlogy
 
 from medquorum.collective.sites import Sites
 from medquorum.methods.evaluation_bins import Scale, moments, once, run_of, runs, tally
-from medquorum.methods.evaluation_classes import evaluate_classes, too_few
-from medquorum.methods.evaluation_figures import CalibrationPoint, Curves, Evaluation
+from medquorum.methods.evaluation_classes import evaluate_classes
+from medquorum.methods.evaluation_figures import CalibrationPoint, Curves, Evaluation, too_few
 from medquorum.methods.evaluation_pairs import (
     Pairs,
     Z,
@@ -33,7 +33,7 @@ LARGEST_PREDICTION = 1e18
 async def evaluate(
     sites: Sites, fitted: Fitted | None, test: Rows, outcome: Outcome, classes: Sequence[str], min_cell: int
 ) -> Evaluation:
-    """Score `fitted` on every site's `test` rows, in at most four sums. None means that nothing is held out."""
+    """Score `fitted` on every site's `test` rows, in at most four sums. None: nothing is held out."""
     if fitted is None:
         return too_few(0, min_cell)
     predicted, min_cell = _predict(fitted, test), max(min_cell, 1)
@@ -56,7 +56,7 @@ def local_gain(joint: Fitted | None, alone: Fitted | None, test: Rows, outcome: 
         return [f"{where}, the outcomes are too alike to score a model."]
     name, ours, influence = scored
     if alone is None or (own := _score_locally(alone, test, outcome)) is None:
-        return [f"{where}, the joint model's {name} is {ours:.3g}. This site could not fit a model alone."]
+        return [f"{where}, the joint model's {name} is {ours:#.3g}. This site could not fit a model alone."]
     gain = (own[1] - ours) if name == "RMSE" else (ours - own[1])
     line = f"{where}, the joint model's {name} is {ours:#.3g}, against {own[1]:#.3g} when trained here alone"
     half = Z * math.sqrt(variance(influence - own[2], test.patient))
@@ -98,7 +98,7 @@ async def _evaluate_events(sites: Sites, predicted: Floats, test: Rows, min_cell
     pairs, event = _event_pairs(predicted, test), test.y > 0
     compared = once(test.patient, event & (pairs.comparable > 0))
     ((rows, patients, events, informative, informative_sites),) = await sites.sum(
-        [[len(test), test.patients, event.sum(), compared.sum(), compared.any()]], "held-out totals"
+        [np.array([len(test), test.patients, event.sum(), compared.sum(), compared.any()])], "held-out totals"
     )
     if informative < min_cell or informative_sites < min(2, len(sites.names)):
         return too_few(patients, min_cell, "with an event, at two sites or more")

@@ -8,7 +8,6 @@ import numpy as np
 from medquorum.methods.evaluation_pairs import Flags, Ints
 from medquorum.models.rows import Floats
 
-MOST_BINS = 20
 LEAST_STEPS, MOST_STEPS, ALL_STEPS = 128, 4096, 32768
 
 
@@ -25,7 +24,7 @@ class Scale:
         """About one step per patient, so that a filled step says little about who is in the study."""
         mean, square = moments / rows
         steps = max(LEAST_STEPS, min(int(patients), MOST_STEPS, ALL_STEPS // scales))
-        # Scores that differ by rounding alone must tie, and the odd factor keeps their mean off an edge.
+        # Scores that differ by rounding alone must tie: with an odd number of steps, the mean is mid-step.
         spread = max(np.sqrt(max(square - mean**2, 0)), 1e-6 * abs(mean), 1e-12)
         return cls(float(mean), 1.5 * float(spread), steps | 1)
 

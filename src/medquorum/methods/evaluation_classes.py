@@ -1,270 +1,199 @@
-"""A classifier's figures, for each class against the rest.
-
-The AUC is the Mann-Whitney statistic: each site ranks its cases against the pooled scores, which are counted
-without labels, and only the sum of those ranks is opened. Labels are counted on wide bins alone.
-"""
+"""A classifier's figures: for two classes those of the case, and for more the mean over classes."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
 
 from medquorum.collective.sites import Sites
-from medquorum.methods.evaluation_bins import MOST_BINS, Scale, moments, once, run_of, runs, tally
-from medquorum.methods.evaluation_figures import CalibrationPoint, Curves, Evaluation, OperatingPoint
-from medquorum.methods.evaluation_pairs import (
-    Flags,
-    Ints,
-    Z,
-    below,
-    case_pairs,
-    concordance_interval,
-    variance,
-)
+from medquorum.methods.evaluation_bins import Scale, moments, once, tally
+from medquorum.methods.evaluation_figures import Evaluation, too_few
+from medquorum.methods.evaluation_pairs import Flags, Z, case_pairs, concordance_interval, variance
+from medquorum.methods.evaluation_ranks import THRESHOLD, Ranked, choose_bins
 from medquorum.models.rows import Floats, Rows
-
-THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
-class _Class:
-    """One class against the rest: this site's rows, and the pooled counts that carry no labels."""
+class _Calls:
+    """This site's rows, with a column per class."""
 
-    name: str
     probability: Floats
-    case: Flags
-    cases: float
-    scale: Scale
-    cut: int
-    """The step that the threshold splits in two, so that bins can end there. Past the end if there is none."""
-    step: Ints
-    counts: Floats
-    starts: list[int]
-    """Each bin's first step."""
+    logit: Floats
+    truth: Flags
+    chosen: Flags
+
+    @classmethod
+    def of(cls, probability: Floats, test: Rows) -> "_Calls":
+        classes, clipped = np.arange(probability.shape[1]), np.clip(probability, 2**-53, 1 - 2**-53)
+        truth, chosen = test.y[:, None] == classes, probability.argmax(axis=1)[:, None] == classes
+        return cls(probability, np.log(clipped) - np.log1p(-clipped), truth, chosen)
+
+
+@dataclass(frozen=True)
+class _Totals:
+    """What the first sum shows, and what that allows the later ones to open. Arrays are by class."""
+
+    rows: float
+    patients: float
+    cases: Floats
+    called: Floats
+    moments: Floats
+    large: list[int]
+    """The classes that have `min_cell` patients."""
+    can_decide: bool
+    can_compare_within: bool
 
     @property
-    def others(self) -> float:
-        return float(self.counts.sum()) - self.cases
+    def two(self) -> bool:
+        return len(self.cases) == 2
 
-    def labelled(self, patient: Ints) -> list[Floats]:
-        """This site's counts by bin, and the sum of its cases' pooled ranks."""
-        place = run_of(self.starts, len(self.counts))[self.step]
-        patients = once(patient, self.case), once(patient, ~self.case)
-        table = tally(place, len(self.starts), None, self.case, self.probability, *patients)
-        return [table, below(self.counts)[self.step[self.case]].sum()]
-
-    def auc(self, rank_sum: float) -> float:
-        return (rank_sum - self.cases**2 / 2) / (self.cases * self.others)
-
-    def influence(self, table: Floats, rank_sum: float) -> Floats:
-        """DeLong's placements, with each bin's cases spread over its steps as the rank sum suggests."""
-        place = run_of(self.starts, len(self.counts))
-        cases = _spread_cases(self.counts, place, table[1], rank_sum)
-        auc = self.auc(rank_sum)
-        as_case = (below(self.counts - cases) / self.others - auc) / math.sqrt(
-            self.cases * (self.cases - 1) or 1
-        )
-        as_other = (1 - below(cases) / self.cases - auc) / math.sqrt(self.others * (self.others - 1) or 1)
-        return np.where(self.case, as_case[self.step], as_other[self.step])
-
-    def curves(self, table: Floats, rank_sum: float, min_cell: int) -> Curves:
-        """Bins are joined until each has `min_cell` cases and as many non-cases."""
-        joined = runs(table[3:], min_cell)
-        if len(joined) < 2:
-            return Curves(self.name, [], [], self.auc(rank_sum), round(self.cases))
-        rows, cases, expected = np.add.reduceat(table[:3], joined, axis=1).tolist()
-        calibration = [
-            CalibrationPoint(round(n), e / n, o / n) for n, o, e in zip(rows, cases, expected, strict=True)
-        ]
-        roc = []
-        for at in range(len(joined) - 1, 0, -1):
-            flagged, found, start = sum(rows[at:]), sum(cases[at:]), self.starts[joined[at]]
-            edge = expit(self.scale.score(np.array(start - (start > self.cut + 1) + 0.0)))
-            threshold = THRESHOLD if start == self.cut + 1 else float(edge)
-            specificity = 1 - (flagged - found) / self.others
-            roc.append(
-                OperatingPoint(
-                    threshold, flagged / sum(rows), found / self.cases, specificity, found / flagged
-                )
-            )
-        return Curves(self.name, calibration, roc, self.auc(rank_sum), round(self.cases))
+    @property
+    def scored(self) -> list[int]:
+        return [1] if self.two else self.large
 
 
 async def evaluate_classes(
     sites: Sites, probability: Floats, test: Rows, classes: list[str], min_cell: int
 ) -> Evaluation:
-    truth = test.y[:, None] == np.arange(len(classes))
-    chosen = probability.argmax(axis=1)[:, None] == np.arange(len(classes))
-    clipped = np.clip(probability, 1e-300, 1 - 2**-53)
-    logit = np.clip(np.log(clipped) - np.log1p(-clipped), -37, 37)
-    first, two = once(test.patient), len(classes) == 2
-    has = np.array([once(test.patient, column).sum() for column in truth.T])
-    mixed = (has > 0) & (truth.sum(axis=0) < len(test))
+    calls = _Calls.of(probability, test)
+    totals = await _count(sites, calls, test, min_cell)
+    if len(totals.large) < 2:
+        return too_few(totals.patients, min_cell, "in each of two classes")
+    ranked = await _rank(sites, calls, test, totals, min_cell)
+    rates = _rates(totals, (calls.truth & calls.chosen).sum(axis=0)) if totals.can_decide else {}
+    brier = np.square(probability - calls.truth).sum() / totals.rows / (2 if totals.two else 1)
+    pairs = [case_pairs(one.probability, one.case) for one in ranked if totals.can_compare_within]
+    means, concordant, comparable, *labelled = await sites.sum(
+        [
+            [*rates.values(), brier],
+            [each.concordant.sum() for each in pairs],
+            [each.comparable.sum() for each in pairs],
+            *(part for one in ranked for part in one.labelled(test.patient)),
+        ],
+        "held-out outcomes in wide bins, and sums of ranks",
+    )
+    found = list(zip(ranked, labelled[::2], map(float, labelled[1::2]), strict=True))
+    metrics = {"auc": float(np.mean([one.auc(rank_sum) for one, _, rank_sum in found]))}
+    influences = {"auc": np.mean([one.influence(table, rank_sum) for one, table, rank_sum in found], axis=0)}
+    if pairs:
+        metrics["within_site_auc"] = float(np.mean(concordant / comparable))
+        parts = zip(pairs, concordant / comparable, comparable, strict=True)
+        influences["within_site_auc"] = np.mean([each.influence(*sums) for each, *sums in parts], axis=0)
+    metrics |= dict(zip([*rates, "brier"], means, strict=True))
+    if rates:
+        # True negatives are a class's right calls, plus the rows that neither are it nor were called it.
+        metrics["specificity"] += np.mean((1 - totals.called / (totals.rows - totals.cases))[totals.scored])
+    if totals.two and (expected := labelled[0][2].sum()) > 1e-9:
+        metrics["observed_expected"] = totals.cases[1] / expected
+    return Evaluation(
+        metrics,
+        await _intervals(sites, calls, test, totals, metrics, influences),
+        [
+            one.curves(classes[k], *sums, min_cell)
+            for k, (one, *sums) in zip(totals.scored, found, strict=True)
+        ],
+        rows=round(totals.rows),
+        patients=round(totals.patients),
+        cases=round(totals.cases[1]) if totals.two else None,
+        threshold=THRESHOLD if totals.two else None,
+        notes=_notes(totals, metrics, classes, min_cell),
+    )
+
+
+async def _count(sites: Sites, calls: _Calls, test: Rows, min_cell: int) -> _Totals:
+    first, own_cases = once(test.patient), calls.truth.sum(axis=0)
+    own_having = np.array([once(test.patient, column).sum() for column in calls.truth.T])
+    mixed = (own_cases > 0) & (own_cases < len(test))
     (
         (rows, patients),
-        (cases, having, mixed_having, mixed_sites, called, called_patients),
+        (cases, having),
+        (mixed_sites, mixed_having),
+        (called, called_patients),
         spread,
     ) = await sites.sum(
         [
             [len(test), first.sum()],
-            [truth.sum(axis=0), has, has * mixed, mixed, chosen.sum(axis=0), chosen[first].sum(axis=0)],
-            moments(logit),
+            [own_cases, own_having],
+            [mixed, mixed * own_having],
+            [calls.chosen.sum(axis=0), calls.chosen[first].sum(axis=0)],
+            moments(calls.logit),
         ],
         "held-out totals",
     )
-    scored = [k for k in range(len(classes)) if having[k] >= min_cell]
-    if len(scored) < 2:
-        return too_few(patients, min_cell, "in each of two classes")
-    notes = []
-    if rare := [name for k, name in enumerate(classes) if k not in scored]:
-        notes.append(
-            f"Averages over classes leave out {', '.join(rare)}: fewer than {min_cell} held-out patients each."
-        )
-    scored = [1] if two else scored
-    # Counting labels on each side of the threshold is a histogram of two bins, and keeps the same rule.
-    decided = not two or bool(((called == 0) | (called_patients >= min_cell)).all())
-    split = two and decided and called.all()
+    large = np.flatnonzero(having >= min_cell).tolist()
+    # Labels on each side of a threshold are a histogram of two bins, and keep the same rule.
+    can_decide = len(cases) > 2 or ((called == 0) | (called_patients >= min_cell)).all()
+    # With pairs at one site alone, the within-site AUC would be that site's own figure.
+    can_compare = (mixed_sites >= min(2, len(sites.names))) & (mixed_having >= min_cell)
+    return _Totals(
+        rows, patients, cases, called, spread, large, bool(can_decide), bool(can_compare[large].all())
+    )
 
-    scales = [Scale.of(spread[:, k], rows, patients, len(scored)) for k in scored]
-    cuts = [int(scale.step(np.zeros(1))[0]) if split else scale.steps for scale in scales]
-    steps = [scale.step(logit[:, k]) + split * chosen[:, k] for k, scale in zip(scored, scales, strict=True)]
+
+async def _rank(sites: Sites, calls: _Calls, test: Rows, totals: _Totals, min_cell: int) -> list[Ranked]:
+    scored, first = totals.scored, once(test.patient)
+    split = totals.two and totals.can_decide and bool(totals.called.all())
+    scales = {k: Scale.of(totals.moments[:, k], totals.rows, totals.patients, len(scored)) for k in scored}
+    steps = {k: scales[k].step(calls.logit[:, k]) + split * calls.chosen[:, k] for k in scored}
     histograms = await sites.sum(
-        [tally(step, scales[0].steps + split, None, first) for step in steps],
+        [tally(steps[k], scales[k].steps + split, None, first) for k in scored],
         "counts of held-out scores, without outcomes",
     )
-    each = []
-    for k, scale, cut, step, counts in zip(scored, scales, cuts, steps, histograms, strict=True):
-        starts = _choose_bins(counts, scale, cut, cases[k], min_cell)
-        each.append(
-            _Class(classes[k], probability[:, k], truth[:, k], cases[k], scale, cut, step, counts[0], starts)
+    ranked = []
+    for k, counts in zip(scored, histograms, strict=True):
+        bins = choose_bins(counts, scales[k], totals.cases[k], min_cell)
+        ranked.append(
+            Ranked(calls.probability[:, k], calls.truth[:, k], steps[k], totals.cases[k], counts[0], *bins)
         )
+    return ranked
 
-    hits = truth & chosen
-    rates = _rates(cases, called, scored, two) if decided else {}
-    pairs = [case_pairs(one.probability, one.case) for one in each]
-    # Within one site alone, the within-site AUC would be that site's own figure.
-    compared = (mixed_sites >= min(2, len(sites.names))) & (mixed_having >= min_cell)
-    within = bool(compared.all() if two else compared[scored].all())
-    (brier, *rate_values), (concordant, comparable), *labelled = await sites.sum(
-        [
-            [
-                np.square(probability - truth).sum() / rows / (2 if two else 1),
-                *(hits.sum(axis=0) @ weights for weights in rates.values()),
-            ],
-            within * np.array([[p.concordant.sum() for p in pairs], [p.comparable.sum() for p in pairs]]),
-            *(part for one in each for part in one.labelled(test.patient)),
-        ],
-        "held-out outcomes in wide bins, and sums of ranks",
-    )
-    found = list(zip(each, labelled[::2], map(float, labelled[1::2]), strict=True))
-    metrics = {"auc": float(np.mean([one.auc(rank_sum) for one, _, rank_sum in found]))}
-    influences = {"auc": np.mean([one.influence(*sums) for one, *sums in found], axis=0)}
-    if within:
-        by_class = concordant / comparable
-        metrics["within_site_auc"] = by_class.mean()
-        parts = zip(pairs, by_class, comparable, strict=True)
-        influences["within_site_auc"] = np.mean([p.influence(c, n) for p, c, n in parts], axis=0)
-    else:
-        notes.append("There is no within-site AUC: too few sites hold out both cases and non-cases.")
-    metrics |= dict(zip(rates, rate_values, strict=True))
-    if rates:
-        # A class's true negatives are its right calls, plus the rows that neither are it nor were called it.
-        metrics["specificity"] += np.mean(((rows - cases - called) / (rows - cases))[scored])
-    metrics["brier"] = brier
-    if two and (expected := labelled[0][2].sum()) > 1e-9:
-        metrics["observed_expected"] = cases[1] / expected
 
-    # A share of rows that the model got right: which of this site's rows it is over, and how many in all.
-    shares = {"accuracy": (np.ones(len(test), dtype=bool), rows)}
-    if two:
-        shares["sensitivity"], shares["specificity"] = (truth[:, 1], cases[1]), (truth[:, 0], cases[0])
-        shares["precision"] = chosen[:, 1], called[1]
-    shares = {name: share for name, share in shares.items() if name in metrics}
-    for name, (among, total) in shares.items():
-        influences[name] = among * (hits.any(axis=1) - metrics[name]) / total
+def _rates(totals: _Totals, right: Floats) -> dict[str, float]:
+    """This site's part of each figure, from its right calls by class. No one class's count is opened."""
+    cases, called, hits = (each[totals.scored] for each in (totals.cases, totals.called, right))
+    rates = {
+        "accuracy": right.sum() / totals.rows,
+        "sensitivity": np.mean(hits / cases),
+        "specificity": np.mean(hits / (totals.rows - cases)),
+        "precision": np.mean(hits / np.maximum(called, 1)),
+        "f1": np.mean(2 * hits / (cases + called)),
+    }
+    if not called.any():
+        del rates["precision"]
+    return rates
+
+
+async def _intervals(
+    sites: Sites,
+    calls: _Calls,
+    test: Rows,
+    totals: _Totals,
+    metrics: dict[str, float],
+    of_aucs: dict[str, Floats],
+) -> dict[str, tuple[float, float]]:
+    # For each share of right calls: which of this site's rows it is over, and how many rows in all.
+    shares = {"accuracy": (calls.truth.any(axis=1), totals.rows)}
+    if totals.two:
+        shares["sensitivity"] = calls.truth[:, 1], totals.cases[1]
+        shares["specificity"] = calls.truth[:, 0], totals.cases[0]
+        shares["precision"] = calls.chosen[:, 1], totals.called[1]
+    right = (calls.truth & calls.chosen).any(axis=1)
+    influences = of_aucs | {
+        name: among * (right - metrics[name]) / total
+        for name, (among, total) in shares.items()
+        if name in metrics
+    }
     (variances,) = await sites.sum(
         [[variance(influence, test.patient) for influence in influences.values()]],
         "variances of the held-out figures",
     )
     intervals = {}
-    for name, var in zip(influences, variances, strict=True):
+    for name, spread in zip(influences, variances, strict=True):
         if name in shares:
-            intervals[name] = _wilson(metrics[name], var, shares[name][1] * patients / rows)
-        elif interval := concordance_interval(metrics[name], var):
+            intervals[name] = _wilson(metrics[name], spread, shares[name][1] * totals.patients / totals.rows)
+        elif interval := concordance_interval(metrics[name], spread):
             intervals[name] = interval
-
-    curves = [one.curves(table, rank_sum, min_cell) for one, table, rank_sum in found]
-    if two:
-        notes += _threshold_notes(metrics, called[1], min_cell)
-    return Evaluation(
-        metrics,
-        intervals,
-        curves,
-        round(rows),
-        round(patients),
-        round(cases[1]) if two else None,
-        THRESHOLD if two else None,
-        notes,
-    )
-
-
-def too_few(patients: float, min_cell: int, which: str = "in all") -> Evaluation:
-    if not patients:
-        return Evaluation(notes=["No patients were held out, so the model was not scored."])
-    return Evaluation(
-        notes=[
-            f"Too few patients were held out to score the model: that needs {min_cell} {which}. "
-            "Raise data.test_fraction, or add patients."
-        ]
-    )
-
-
-def _choose_bins(counts: Floats, scale: Scale, cut: int, cases: float, min_cell: int) -> list[int]:
-    """Bins of at least twice `min_cell` patients, wide enough to expect `min_cell` cases and non-cases.
-
-    The threshold's two sides are binned apart, each of at least `min_cell` patients. Otherwise the
-    sensitivity would split a bin.
-    """
-    rows, patients = counts
-    steps = np.arange(len(rows))
-    risk = expit(scale.score(steps - (steps > cut) + 0.5))
-    expected = np.array([rows * risk, rows * (1 - risk)]) + 1e-12 * rows
-    expected *= np.array([[cases], [rows.sum() - cases]]) / expected.sum(axis=1, keepdims=True)
-    table = np.vstack([patients, expected])
-    least = np.array([max(2 * min_cell, patients.sum() // MOST_BINS), min_cell, min_cell])
-    starts = runs(table[:, : cut + 1], least) or [0]
-    if cut + 1 < len(rows):
-        starts += [cut + 1 + start for start in runs(table[:, cut + 1 :], least) or [0]]
-    return starts
-
-
-def _spread_cases(counts: Floats, place: Ints, cases: Floats, rank_sum: float) -> Floats:
-    """The cases expected at each step: a logistic fit on bin and rank, whose statistics are those opened."""
-    total = counts.sum()
-    design = np.column_stack([np.eye(len(cases))[place], below(counts) / total])
-    target, beta = np.append(cases, rank_sum / total), np.zeros(design.shape[1])
-    ridge = 1e-7 * np.eye(len(beta))
-    for _ in range(25):
-        risk = expit(design @ beta)
-        information = (design.T * (counts * risk * (1 - risk))) @ design + ridge
-        beta += np.linalg.solve(information, target - (counts * risk) @ design - ridge @ beta)
-    return np.asarray(counts * expit(design @ beta))
-
-
-def _rates(cases: Floats, called: Floats, scored: list[int], two: bool) -> dict[str, Floats]:
-    """Each figure as weights on the right calls by class, so that a macro average opens no class's count."""
-    mean = np.isin(np.arange(len(cases)), scored) / len(scored)
-    rates = {
-        "accuracy": np.full(len(cases), 1 / cases.sum()),
-        "sensitivity": mean / np.maximum(cases, 1),
-        "specificity": mean / (cases.sum() - cases),
-        "precision": mean / np.maximum(called, 1),
-        "f1": 2 * mean / np.maximum(cases + called, 1),
-    }
-    if two and not called[1]:
-        del rates["precision"]
-    return rates
+    return intervals
 
 
 def _wilson(share: float, spread: float, patients: float) -> tuple[float, float]:
@@ -275,16 +204,25 @@ def _wilson(share: float, spread: float, patients: float) -> tuple[float, float]
     return (centre - half) / (size + Z**2), (centre + half) / (size + Z**2)
 
 
-def _threshold_notes(metrics: dict[str, float], flagged: float, min_cell: int) -> list[str]:
+def _notes(totals: _Totals, metrics: dict[str, float], classes: list[str], min_cell: int) -> list[str]:
+    notes = []
+    if small := [name for k, name in enumerate(classes) if k not in totals.large]:
+        notes.append(
+            f"Means leave out each class with under {min_cell} held-out patients: {', '.join(small)}."
+        )
+    if not totals.can_compare_within:
+        notes.append("There is no within-site AUC: too few sites hold out both cases and non-cases.")
     at = f"At a threshold of {THRESHOLD:.0%}"
-    advice = "Judge the model by its AUC and calibration, and by what lower thresholds give."
-    if "sensitivity" not in metrics:
-        return [
+    advice = "Judge it by its AUC and calibration, and by what lower thresholds give."
+    if not totals.can_decide:
+        notes.append(
             f"{at}, fewer than {min_cell} held-out patients fall on one side, so accuracy, sensitivity, "
             "specificity, precision and F1 are withheld. The AUC does not depend on a threshold."
-        ]
-    if not flagged:
-        return [f"{at} the model flags nobody: precision is undefined, and accuracy says nothing. {advice}"]
-    if metrics["sensitivity"] < 0.25:
-        return [f"{at} the model misses most cases, so its accuracy says little. {advice}"]
-    return []
+        )
+    elif totals.two and not totals.called[1]:
+        notes.append(
+            f"{at} the model flags nobody: it has no precision, and its accuracy says nothing. {advice}"
+        )
+    elif totals.two and metrics["sensitivity"] < 0.25:
+        notes.append(f"{at} the model misses most cases, so its accuracy says little. {advice}")
+    return notes

@@ -47,3 +47,15 @@ class Evaluation(msgspec.Struct, frozen=True):
     threshold: float | None = None
     """Two classes: a row is flagged when its probability is above this."""
     notes: list[str] = []
+
+
+def too_few(patients: float, min_cell: int, which: str = "in all") -> Evaluation:
+    """No figures, and the reason."""
+    if not patients:
+        return Evaluation(notes=["No patients were held out, so the model was not scored."])
+    return Evaluation(
+        notes=[
+            f"Too few patients were held out to score the model: that needs {min_cell} {which}. "
+            "Raise data.test_fraction, or add patients."
+        ]
+    )

@@ -1,10 +1,65 @@
-"""The report and the model card."""
+"""Fills the templates of the report and the model card."""
 
-from html import escape
+import base64
+import hashlib
+import re
+from functools import cache
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from medquorum.report import axes, participation, wording
+from medquorum.report.forest import forest
 from medquorum.report.results import Results
+from medquorum.report.update_map import update_map
+
+_BLANK = re.compile(r"\n[ \n]+")
+# Control characters, and the marks that would turn the text after a name around.
+_UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# What Markdown, or GitHub's flavour of it, would act on. An underscore inside a word is inert.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>&|#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+]", re.IGNORECASE)
 
 
 def render(results: Results) -> dict[str, bytes]:
-    text = escape(str(results.metrics)).encode()
-    return {"report.html": text, "model-card.md": text}
+    """`report.html` and `model-card.md`: the same bytes for the same results, on any machine."""
+    page, card = _environments()
+    style = _BLANK.sub("\n", page.get_template("report.css").render())
+    curves, threshold = results.evaluation.curves, results.evaluation.threshold
+    shared = {"r": results, "held_out": results.evaluation, "figures": wording.figures(results)}
+    html = page.get_template("report.html").render(
+        shared,
+        style=Markup(style),
+        style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
+        plots=[
+            (each, axes.roc(each, threshold), axes.calibration(each, of_classes=bool(results.classes)))
+            for each in curves
+        ],
+        forest=forest(results),
+        strips=participation.strips(results),
+        reasons=participation.reasons(results),
+        map=update_map(results),
+    )
+    markdown = card.get_template("model-card.md").render(shared)
+    return {"report.html": _BLANK.sub("\n", html).encode(), "model-card.md": markdown.encode()}
+
+
+@cache
+def _environments() -> tuple[Environment, Environment]:
+    page = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=_visible,
+        undefined=StrictUndefined,
+        keep_trailing_newline=True,
+    )
+    page.globals["say"] = wording
+    return page, page.overlay(autoescape=False, finalize=_as_markdown_text, trim_blocks=True)
+
+
+def _visible(value: object) -> object:
+    return _UNSEEN.sub(" ", value) if type(value) is str else value
+
+
+def _as_markdown_text(value: object) -> str:
+    # Every dialect honours a character reference. Not all honour a backslash.
+    return _MARKDOWN.sub(lambda mark: f"&#{ord(mark[0])};", _UNSEEN.sub(" ", str(value)))

@@ -1,0 +1,157 @@
+"""A run's figures in words."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from medquorum.report.results import Results
+
+MODELS = {
+    "logistic": "Logistic regression",
+    "linear": "Linear regression",
+    "poisson": "Poisson regression",
+    "cox": "Cox regression",
+    "mlp": "Neural network",
+}
+
+_METRICS = {
+    "auc": ("AUC", "How often a case is ranked above a non-case. 0.5 is chance and 1 is perfect."),
+    "within_site_auc": ("Within-site AUC", "The same within each site, where knowing the site is no help."),
+    "concordance": (
+        "Concordance",
+        "Harrell's C within sites: how often the earlier event had the higher risk. 0.5 is chance.",
+    ),
+    "sensitivity": ("Sensitivity", "The share of cases that are flagged."),
+    "specificity": ("Specificity", "The share of non-cases that are not flagged."),
+    "precision": ("Precision", "The share of those flagged that are cases."),
+    "accuracy": ("Accuracy", "The share of all calls that are right."),
+    "f1": ("F1", "The harmonic mean of sensitivity and precision."),
+    "brier": ("Brier score", "The mean squared error of the probabilities. Lower is better."),
+    "r2": ("R²", "The share of the outcome's variance that is explained. 0 is no better than the mean."),
+    "deviance_explained": ("Deviance explained", "The gain over predicting the mean count. 1 is perfect."),
+    "rmse": ("RMSE", "The root mean squared error, in the outcome's units."),
+    "mae": ("MAE", "The mean absolute error, in the outcome's units."),
+    "deviance": ("Mean deviance", "The Poisson deviance per row. Lower is better."),
+    "observed_expected": ("Observed / expected", "Above 1 the model predicts too few, and below 1 too many."),
+}
+_SHARES = {"sensitivity", "specificity", "precision", "accuracy", "deviance_explained"}
+_IN_UNITS = {"rmse", "mae", "deviance"}
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: str
+    interval: str
+    meaning: str
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, and a dash for what is missing."""
+    if value is None:
+        return "\N{EN DASH}"
+    if not value:
+        return "0"
+    if 99.95 <= abs(value) < 1e7:
+        text = f"{value:,.0f}"
+    else:
+        text = f"{value:#.3g}" if 1e-4 <= abs(value) < 100 else f"{value:.1e}"
+    return text.replace("-", "\N{MINUS SIGN}")
+
+
+def ratio(value: float | None) -> str:
+    """A ratio near 1 gets more digits: one per mg/dl or per day would otherwise read 1.00."""
+    if value is not None and 0 < abs(value - 1) < 0.01:
+        return f"{value:.{3 if abs(value - 1) >= 0.001 else 5}f}"
+    return number(value)
+
+
+def percent(share: float) -> str:
+    """Never rounds to 0% or 100% what is not."""
+    if 0 < min(share, 1 - share) < 0.0005:
+        return "<0.1%" if share < 0.5 else ">99.9%"
+    digits = 1 if 0 < share < 0.0995 or 0.99 < share < 1 else 0
+    return f"{share:.{digits}%}".replace("-", "\N{MINUS SIGN}")
+
+
+def p_value(value: float | None) -> str:
+    if value is None:
+        return number(None)
+    return "<0.001" if value < 0.001 else f"{value:.{3 if value < 0.1 else 2}f}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def figures(results: Results) -> list[Figure]:
+    """The held-out figures, the most telling first."""
+    shown = []
+    for key, (name, meaning) in _METRICS.items():
+        if key in results.metrics:
+            interval = " to ".join(_metric(key, end) for end in results.evaluation.intervals.get(key, ()))
+            shown.append(Figure(name, _metric(key, results.metrics[key]), interval, meaning))
+    return shown
+
+
+def _metric(key: str, value: float) -> str:
+    if key in _SHARES:
+        return percent(value)
+    if key in _IN_UNITS or abs(value) >= 100:
+        return number(value)
+    return f"{value:.3f}".replace("-", "\N{MINUS SIGN}")
+
+
+def headline(results: Results) -> str:
+    """The result in a sentence."""
+    metrics, held_out = results.metrics, results.evaluation.patients
+    if not metrics or held_out is None:
+        return f"{count(len(results.sites), 'site')} trained one model. It has no held-out score."
+    start, lead = f"In {count(held_out, 'held-out patient')}, the joint model", figures(results)[0]
+    shown = f"{lead.name} {lead.value}" + (f", 95% interval {lead.interval}" if lead.interval else "")
+    if "rmse" in metrics:
+        miss = f"misses {results.label} by {number(metrics['mae'])} on average"
+        explained = metrics.get("r2", 0)
+        if explained <= 0:
+            return f"{start} {miss}, and does no better than predicting the mean."
+        return f"{start} {miss}, and explains {percent(explained)} of its variance."
+    key = "auc" if "auc" in metrics else "concordance"
+    if key == "concordance":
+        ranks = "gives the higher risk to the one whose event came first"
+    elif len(results.classes) > 2:
+        ranks = "ranks a member of a class above a non-member"
+    else:
+        ranks = "ranks a case above a non-case"
+    low, high = results.evaluation.intervals.get(key, (metrics[key], metrics[key]))
+    verdict = ", which is worse than chance" if high < 0.5 else ", which may be chance" if low <= 0.5 else ""
+    return f"{start} {ranks} {percent(metrics[key])} of the time ({shown}){verdict}."
+
+
+def attendance(results: Results) -> str:
+    """Who was missing from the rounds, in a sentence or two."""
+    total = len(results.rounds)
+    missed = Counter(site for each in results.rounds for site in each.excluded).most_common()
+    skipped = sum(each.skipped is not None for each in results.rounds)
+    if missed:
+        parts = [f"{site} in {times:,} of {count(total, 'round')}" for site, times in missed[:3]]
+        more = f"; and {count(len(missed) - 3, 'other site')}" if len(missed) > 3 else ""
+        text = f"Left out or absent: {'; '.join(parts)}{more}."
+    else:
+        text = "No site was left out."
+    return text + (f" {count(skipped, 'round')} had to be skipped." if skipped else "")
+
+
+def method(results: Results) -> str:
+    """How the model was fitted, and which fit the figures describe."""
+    if results.strategy != "newton":
+        rounds = count(len(results.rounds), "round")
+        return f"Trained by averaging the sites' updates ({results.strategy}) over {rounds}."
+    text = "Fitted exactly, as if all rows were pooled"
+    if results.model.name == "cox":
+        text += ", stratified by site"
+    else:
+        text += ", adjusted for site" if results.model.site_effects == "fixed" else ", not adjusted for site"
+    if results.model.l2:
+        text += f", with a ridge penalty of {results.model.l2:g}"
+    if results.metrics:
+        text += ". It was scored on the held-out patients, then fitted again on all rows and saved"
+    return text + "."
