@@ -34,6 +34,7 @@ _METRICS = {
     "observed_expected": ("Observed / expected", "Above 1 the model predicts too few, and below 1 too many."),
 }
 _SHARES = {"sensitivity", "specificity", "precision", "accuracy", "deviance_explained"}
+_AT_THRESHOLD = {"sensitivity", "specificity", "precision", "accuracy", "f1"}
 _IN_UNITS = {"rmse", "mae", "deviance"}
 
 
@@ -85,11 +86,12 @@ def count(amount: int, noun: str) -> str:
 
 def figures(results: Results) -> list[Figure]:
     """The held-out figures, the most telling first."""
-    shown = []
+    shown, threshold = [], results.evaluation.threshold
     for key, (name, meaning) in _METRICS.items():
         if key in results.metrics:
             interval = " to ".join(_metric(key, end) for end in results.evaluation.intervals.get(key, ()))
-            shown.append(Figure(name, _metric(key, results.metrics[key]), interval, meaning))
+            at = f" at {percent(threshold)} risk" if threshold and key in _AT_THRESHOLD else ""
+            shown.append(Figure(name + at, _metric(key, results.metrics[key]), interval, meaning))
     return shown
 
 
@@ -109,7 +111,7 @@ def headline(results: Results) -> str:
     start, lead = f"In {count(held_out, 'held-out patient')}, the joint model", figures(results)[0]
     shown = f"{lead.name} {lead.value}" + (f", 95% interval {lead.interval}" if lead.interval else "")
     if "rmse" in metrics:
-        miss = f"misses {results.label} by {number(metrics['mae'])} on average"
+        miss = f"predicts {results.label} with a mean error of {number(metrics['mae'])}"
         explained = metrics.get("r2", 0)
         if explained <= 0:
             return f"{start} {miss}, and does no better than predicting the mean."
