@@ -39,7 +39,7 @@ class RiskSets:
         return self._over_risk_sets(self._risk[:, None] * x[self._order]) / self._totals[:, None]
 
     def score_residuals(self, x: Floats) -> Floats:
-        """Each row's part of the score (Lin and Wei 1989), with a tied event spread over its d places."""
+        """Each row's part of the score, with a tied event spread over its d places."""
         means = self.means(x)
         residuals = self._over_events(means) - self.expected[:, None] * x
         events = self._order[self._events]

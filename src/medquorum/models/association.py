@@ -1,0 +1,45 @@
+"""How the outcome goes with each term at one site: what it brings to an exact fit's screened first step."""
+
+import numpy as np
+
+from medquorum.models.families import COX, Family
+from medquorum.models.likelihoods import likelihood_of, patient_scores
+from medquorum.models.rows import Floats, Rows
+from medquorum.models.search import Mask
+
+SHRINKAGE = 0.05
+"""Added to each term's variance, so that rare levels, which are mostly noise, count for less."""
+
+
+def association(family: Family, rows: Rows, outputs: int, terms: Mask, min_cell: int) -> Floats:
+    """The score at zero given the site's own intercept, in units of its standard error.
+
+    It is zero for a site with so few patients, or so few that differ in outcome, that inner products with it
+    could give them away.
+    """
+    width = len(terms) + 1
+    slopes = np.tile(np.r_[False, terms], outputs)
+    if rows.patients < max(min_cell, terms.sum()) or _unusual_patients(family, rows) < max(min_cell, 1):
+        return np.zeros(slopes.sum())
+    likelihood, zero = likelihood_of(family, rows, outputs, terms, by_site=True), np.zeros(outputs * width)
+    parts = patient_scores(likelihood, zero, rows)[:, slopes]
+    observed = parts.T @ parts
+    expected = likelihood.derivatives(zero).information[np.ix_(slopes, slopes)]
+    if min(np.trace(expected), np.trace(observed)) <= 1e-12:
+        return np.zeros(slopes.sum())
+    # The model's variance alone is too small for a rare level with an event, and the observed one for a rare
+    # level without. The model's is scaled, since it knows nothing of overdispersion or repeated patients.
+    dispersion = np.trace(observed) / np.trace(expected)
+    variance = (observed + dispersion * expected) / 2
+    values, vectors = np.linalg.eigh(variance)
+    floor = SHRINKAGE * np.median(np.diag(variance)) + 1e-9 * values[-1]
+    # The symmetric root keeps each coordinate nearest to its own term, so that sites can be compared.
+    whitened: Floats = vectors @ (parts.sum(axis=0) @ vectors / np.sqrt(values + floor))
+    return whitened
+
+
+def _unusual_patients(family: Family, rows: Rows) -> int:
+    """Those with an event, or with any outcome but the commonest."""
+    values, counts = np.unique(rows.y, return_counts=True)
+    usual = 0 if family is COX else values[counts.argmax()]
+    return len(np.unique(rows.patient[rows.y != usual]))

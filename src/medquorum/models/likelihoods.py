@@ -1,0 +1,218 @@
+"""One site's log likelihood and its derivatives, for each way of treating the site.
+
+Coefficients are one flat vector: for each output, an intercept and then the terms. A likelihood that has no
+shared intercept leaves zeros in its places.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement
+from typing import Protocol
+
+import numpy as np
+
+from medquorum.models.families import COX, LINEAR, LOGISTIC, POISSON, Family
+from medquorum.models.risk_sets import RiskSets
+from medquorum.models.rows import Floats, Rows
+from medquorum.models.search import RADIUS, Derivatives, Mask, Search
+
+_CHUNK = 1024
+_NEVER = -100.0
+"""The log odds or log rate of an outcome that a site does not have: minus infinity, for all purposes."""
+
+
+class Likelihood(Protocol):
+    def derivatives(self, beta: Floats) -> Derivatives: ...
+
+    def row_scores(self, beta: Floats) -> Iterator[tuple[slice, Floats]]:
+        """Each row's part of the score, a chunk of rows at a time."""
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A generalised linear model whose coefficients are all shared. `rows.x` starts with a column of ones."""
+
+    family: Family
+    rows: Rows
+    offset: Floats
+    """Added to the linear scores: a row per record and a column per output."""
+
+    def scores(self, beta: Floats) -> Floats:
+        return self.offset + self.rows.x @ beta.reshape(self.offset.shape[1], -1).T
+
+    def derivatives(self, beta: Floats) -> Derivatives:
+        x, scores = self.rows.x, self.scores(beta)
+        loss, slopes = self.family.loss(scores, self.rows)
+        blocks = np.zeros((scores.shape[1], x.shape[1]) * 2)
+        for a, b, weights in self._curvatures(scores):
+            blocks[a, :, b] = blocks[b, :, a] = (1 if a == b else -1) * _gram(x, np.abs(weights))
+        return Derivatives(loss, -(slopes.T @ x).ravel(), blocks.reshape(len(beta), len(beta)))
+
+    def intercept_information(self, beta: Floats) -> Floats:
+        """The intercepts' rows of the information, at a small part of its cost."""
+        x, scores = self.rows.x, self.scores(beta)
+        blocks = np.zeros((scores.shape[1], scores.shape[1], x.shape[1]))
+        for a, b, weights in self._curvatures(scores):
+            blocks[a, b] = blocks[b, a] = weights @ x
+        return blocks.reshape(len(blocks), -1)
+
+    def row_scores(self, beta: Floats) -> Iterator[tuple[slice, Floats]]:
+        _, slopes = self.family.loss(self.scores(beta), self.rows)
+        for chunk in _chunks(len(slopes)):
+            yield chunk, (-slopes[chunk, :, None] * self.rows.x[chunk, None, :]).reshape(-1, len(beta))
+
+    def _curvatures(self, scores: Floats) -> Iterator[tuple[int, int, Floats]]:
+        """For each pair of outputs, each row's second derivative of the loss."""
+        mean = self.family.predict(scores)
+        if self.family is not LOGISTIC:
+            yield 0, 0, mean if self.family is POISSON else np.ones(len(mean))
+            return
+        for a, b in combinations_with_replacement(range(scores.shape[1]), 2):
+            yield a, b, mean[:, a + 1] * ((a == b) - mean[:, b + 1])
+
+
+@dataclass(frozen=True)
+class Profiled:
+    """The same model with this site's own intercepts, which are fitted afresh for every `beta`.
+
+    The information is then the Schur complement, so steps and covariance are those of a pooled fit with a
+    dummy for each site.
+    """
+
+    shared: Shared
+
+    def derivatives(self, beta: Floats) -> Derivatives:
+        model, own = self._with_own_intercepts(beta)
+        loss, score, information = model.derivatives(beta)
+        explained = _explained(information[own], own)
+        score -= score[own] @ explained
+        information -= information[:, own] @ explained
+        intercepts = self._intercepts(beta)
+        score[intercepts] = information[intercepts] = information[:, intercepts] = 0
+        return Derivatives(loss, score, information)
+
+    def row_scores(self, beta: Floats) -> Iterator[tuple[slice, Floats]]:
+        """The intercepts' places hold the rows' residuals."""
+        model, own = self._with_own_intercepts(beta)
+        intercepts = self._intercepts(beta)
+        explained = _explained(model.intercept_information(beta)[own[intercepts]], own)
+        explained[:, intercepts] = 0
+        for chunk, scores in model.row_scores(beta):
+            yield chunk, scores - scores[:, own] @ explained
+
+    def outcome_variance(self, beta: Floats) -> Floats:
+        """The covariance of this site's outcome totals under its own intercepts, for a dispersion of one."""
+        model, _ = self._with_own_intercepts(beta)
+        return model.intercept_information(beta)[:, self._intercepts(beta)]
+
+    def _intercepts(self, beta: Floats) -> Mask:
+        return np.arange(len(beta)) % self.shared.rows.x.shape[1] == 0
+
+    def _with_own_intercepts(self, beta: Floats) -> tuple[Shared, Mask]:
+        """The model with the best intercepts as its offset, and the places of those that are finite."""
+        family, rows, scores = self.shared.family, self.shared.rows, self.shared.scores(beta)
+        start, free = _with_null_intercepts(family, rows, scores)
+        intercepts = Shared(family, replace(rows, x=np.ones((len(rows), 1))), start)
+        search = Search(np.zeros(len(free)), radius=first_radius(family), free=free)
+        while not search.done:
+            search.beta = search.propose(intercepts.derivatives(search.beta))
+        own = self._intercepts(beta)
+        own[own] = free
+        return replace(self.shared, offset=start + search.beta - scores), own
+
+
+@dataclass(frozen=True)
+class Stratum:
+    """Cox's model with this site's own baseline hazard."""
+
+    rows: Rows
+
+    def derivatives(self, beta: Floats) -> Derivatives:
+        sets, x = self._centred(beta)
+        means = sets.means(x)
+        information = _gram(x, sets.expected) - means.T @ means
+        return Derivatives(sets.loss, (self.rows.y - sets.expected) @ x, information)
+
+    def row_scores(self, beta: Floats) -> Iterator[tuple[slice, Floats]]:
+        sets, x = self._centred(beta)
+        yield slice(None), sets.score_residuals(x)
+
+    def _centred(self, beta: Floats) -> tuple[RiskSets, Floats]:
+        # Centring changes nothing but rounding: a term that is constant among those at risk becomes zero.
+        sets = RiskSets(self.rows.x @ beta, self.rows)
+        return sets, self.rows.x - sets.expected @ self.rows.x / max(self.rows.y.sum(), 1)
+
+
+def likelihood_of(family: Family, rows: Rows, outputs: int, terms: Mask, *, by_site: bool) -> Likelihood:
+    """The likelihood of a site's rows. Nothing about a term outside `terms` is in its derivatives."""
+    x = with_ones(rows.x)
+    x[:, 1:][:, ~terms] = 0
+    if by_site:
+        # A term that is constant here then adds zero, in place of the rounding error of a difference.
+        x[:, 1:] -= x[:, 1:].sum(axis=0) / max(len(x), 1)
+    if family is COX:
+        x[:, 0] = 0
+        return Stratum(replace(rows, x=x))
+    shared = Shared(family, replace(rows, x=x), np.zeros((len(x), outputs)))
+    return Profiled(shared) if by_site else shared
+
+
+def with_ones(x: Floats) -> Floats:
+    return np.column_stack([np.ones(len(x)), x])
+
+
+def first_radius(family: Family) -> float:
+    """Newton's step is exact for least squares, so nothing need hold it back."""
+    return math.inf if family is LINEAR else RADIUS
+
+
+def penalised(at: Derivatives, beta: Floats, penalty: Floats) -> Derivatives:
+    """With half of `penalty` times each squared coefficient added to the loss."""
+    loss = at.loss + float(penalty @ beta**2) / 2
+    return Derivatives(loss, at.score - penalty * beta, at.information + np.diag(penalty))
+
+
+def patient_scores(likelihood: Likelihood, beta: Floats, rows: Rows) -> Floats:
+    """Each patient's part of the score."""
+    patients, patient = np.unique(rows.patient, return_inverse=True)
+    totals = np.zeros((len(patients), len(beta)))
+    for chunk, scores in likelihood.row_scores(beta):
+        np.add.at(totals, patient[chunk], scores)
+    return totals
+
+
+def _with_null_intercepts(family: Family, rows: Rows, scores: Floats) -> tuple[Floats, Mask]:
+    """The scores with a first guess at each intercept added, and which intercepts are left to fit."""
+    if family is LINEAR:
+        return scores, np.array([len(rows) > 0])
+    if family is POISSON:
+        if not rows.y.any():
+            return np.full_like(scores, _NEVER), np.array([False])
+        scores = scores - scores.max()
+        return scores + math.log(rows.y.sum() / np.exp(scores).sum()), np.array([True])
+    counts = np.bincount(rows.y.astype(np.intp), minlength=scores.shape[1] + 1)
+    free = counts > 0
+    reference = free.argmax()
+    logits = np.column_stack([np.zeros(len(rows)), scores]) + np.log(np.maximum(counts, 1))
+    logits[:, ~free] = logits[:, [reference]] + _NEVER
+    free[reference] = False
+    return logits[:, 1:] - logits[:, :1], free[1:]
+
+
+def _explained(information: Floats, own: Mask) -> Floats:
+    """The regression of every coefficient's score on the own intercepts', given their rows of information."""
+    return np.linalg.pinv(information[:, own], hermitian=True) @ information
+
+
+def _chunks(rows: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK) for start in range(0, rows, _CHUNK))
+
+
+def _gram(x: Floats, weights: Floats) -> Floats:
+    total = np.zeros((x.shape[1], x.shape[1]))
+    for chunk in _chunks(len(x)):
+        # NumPy sees that the factors are one array, and does half the work.
+        scaled = x[chunk] * np.sqrt(np.maximum(weights[chunk], 0))[:, None]
+        total += scaled.T @ scaled
+    return total

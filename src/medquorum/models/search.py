@@ -1,0 +1,137 @@
+"""Newton's method with its guards, as a state machine: derivatives in, the next point out.
+
+Three things go wrong with plain Newton steps on real tables, and each has its remedy here.
+
+- A step overshoots, as for a rare level with a high rate. Steps stay within a radius, which shrinks after one
+  that made the loss worse and grows after one that it held back.
+- A term is aliased. It stays at zero.
+- A term separates the outcomes. Its coefficient then moves by the same amount at every step, for ever, while
+  the other terms near their limit only linearly. One long leap that way finishes the job.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medquorum.models.rows import Floats
+
+Mask = NDArray[np.bool_]
+
+MAX_STEPS = 80
+TOLERANCE = 1e-14
+"""For the squared length of the last step, in standard errors."""
+RADIUS = 4.0
+"""The first limit on how far a step may move any one coefficient."""
+LEAP = 30.0
+"""In steps. Each divides the likelihood that the separated rows still lack by e."""
+
+_NO_INFORMATION = 1e-14
+_ALIASED = 1e-10
+
+
+class Derivatives(NamedTuple):
+    loss: float
+    score: Floats
+    information: Floats
+
+
+def independent(information: Floats) -> Mask:
+    """The terms that are no combination of earlier ones: the order in which R's `lm` keeps them."""
+    factor = np.zeros_like(information)
+    for term, whole in enumerate(np.diag(information)):
+        left = information[term:, term] - factor[term:, :term] @ factor[term, :term]
+        if left[0] > max(_ALIASED * whole, _NO_INFORMATION):
+            factor[term:, term] = left / math.sqrt(left[0])
+    return np.diag(factor) > 0
+
+
+class Search:
+    """Evaluate the derivatives at `beta`, and set it to what `propose` returns, until `done`."""
+
+    def __init__(
+        self, start: Floats, *, tolerance: float = TOLERANCE, radius: float = RADIUS, free: Mask | None = None
+    ) -> None:
+        """Only the `free` coefficients move. By default they are those that are not aliased at the start."""
+        self.beta, self.steps, self.converged, self.loss = start, 0, False, math.inf
+        self.free = np.ones(len(start), bool) if free is None else free
+        self._find_aliased = free is None
+        self._tolerance, self._radius = tolerance, radius
+        # The last point that was kept, Newton's step from it, and how much of that step was tried.
+        self._point, self._step, self._decrement, self._share = start, np.zeros(0), math.inf, 0.0
+        self._first = self._information = np.zeros((0, 0))
+        self._no_leap_until = 0
+
+    @property
+    def done(self) -> bool:
+        return self.converged or self.steps >= MAX_STEPS
+
+    def propose(self, at: Derivatives) -> Floats:
+        self.steps += 1
+        if self.steps == 1 and self._find_aliased:
+            self.free = independent(at.information)
+        score, information = at.score[self.free], at.information[np.ix_(self.free, self.free)]
+        if self.steps == 1:
+            self._first = information.copy()
+        # Separation drives the information to zero. This keeps it just above rounding error.
+        information += np.diag(1e-13 * np.diag(self._first) + _NO_INFORMATION)
+        step = np.linalg.solve(information, score)
+
+        if self._share == LEAP:
+            self._no_leap_until = self.steps + 2
+            if at.loss > self.loss + 1 or _length(step) > RADIUS:
+                return self._advance()
+        elif at.loss > self.loss + 1e-3 + 1e-9 * abs(self.loss):
+            self._radius = self._share * _length(self._step) / 3
+            return self._advance()
+        elif 0 < self._share < 1:
+            self._radius *= 3
+
+        decrement = float(score @ step)
+        crawling = self._share == 1 and decrement > self._decrement / 10
+        self.converged = decrement < self._tolerance or (crawling and decrement < 1e-9)
+        runaway = self._runaway(step, information) if crawling and not self.converged else None
+        self._point, self.loss, self._information = self.beta, at.loss, information
+        self._step, self._decrement = step, decrement
+        if runaway is None:
+            return self._advance()
+        self._share = LEAP
+        return self._moved(step + LEAP * runaway)
+
+    def covariance(self) -> Floats:
+        """The inverse information, with zeros for the coefficients that are not free."""
+        return self._spread(np.linalg.inv(self._information))
+
+    def inflation(self) -> Floats:
+        """How many times each variance has grown since the start. Separation makes it grow without end."""
+        first = np.diag(self._spread(np.linalg.inv(self._first)))
+        return np.diag(self.covariance()) / np.where(self.free, first, 1)
+
+    def _runaway(self, step: Floats, information: Floats) -> Floats | None:
+        """If the step repeats the last one, the part of it along which the information is vanishing."""
+        if self.steps < self._no_leap_until or _length(step - self._step) > 0.1 * _length(step):
+            return None
+        # The information fell by a factor of e along a separating direction, and hardly at all across it.
+        for _ in range(2):
+            step = (step - np.linalg.solve(self._information, information @ step)) / (1 - 1 / math.e)
+        return step
+
+    def _advance(self) -> Floats:
+        length = _length(self._step)
+        self._share = 1.0 if length <= self._radius else self._radius / length
+        return self._moved(self._share * self._step)
+
+    def _moved(self, step: Floats) -> Floats:
+        beta = np.zeros_like(self._point)
+        beta[self.free] = self._point[self.free] + step
+        return beta
+
+    def _spread(self, matrix: Floats) -> Floats:
+        full = np.zeros((len(self.free), len(self.free)))
+        full[np.ix_(self.free, self.free)] = matrix
+        return full
+
+
+def _length(step: Floats) -> float:
+    return float(np.abs(step).max(initial=0))
