@@ -31,17 +31,17 @@ async def run_study(
     """Agree on a schema, fit, and score the held-out patients. Only a rehearsal passes `poison`."""
     everyone, outcome, min_cell = list(sites.names), study.model.outcome, study.data.min_cell
     prepared = await prepare(sites, table, study.data, outcome, study.seed)
-    if poison:
-        prepared = poison(prepared)
     schema = prepared.schema
+    # The held-out rows that are scored stay clean, so that they measure a rehearsed attack's harm.
+    fitted_on = poison(prepared) if poison else prepared
 
     fit: exact.ExactFit | averaging.Averaged
     if study.exact:
-        fit = await exact.fit_exactly(sites, prepared, study.model, study.aggregation)
+        fit = await exact.fit_exactly(sites, fitted_on, study.model, study.aggregation, min_cell)
         scored = fit.scored
     else:
         fit = await averaging.fit_by_averaging(
-            sites, prepared, study.model, study.training, study.seed, min_cell
+            sites, fitted_on, study.model, study.training, study.seed, min_cell
         )
         scored = fit.saved
     evaluation = await evaluate(sites, scored, prepared.test, outcome, schema.classes, min_cell)

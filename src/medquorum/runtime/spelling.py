@@ -1,6 +1,7 @@
 """Checks a study's keys and choices against its types, so that a slip is named along with its likely fix."""
 
 import difflib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -60,6 +61,15 @@ def _slips(given: Mapping[Any, Any], table: str, known: Mapping[str, inspect.Typ
                 yield f"{path} is a table, not a value.\nWrite a line [{path}]{example}."
         elif (choices := _choices(known[path])) and value is not None and value not in choices:
             yield _unknown_choice(path, value, choices)
+        elif not _finite(value):
+            yield f"{path} holds nan or inf.\nGive a number. A cell that reads nan is missing already."
+
+
+def _finite(value: object) -> bool:
+    """The ledger holds the study as JSON, which would turn nan and inf into null."""
+    if isinstance(value, dict | list | tuple):
+        return all(map(_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _unknown_key(key: str, table: str, known: Mapping[str, inspect.Type]) -> str:

@@ -94,6 +94,7 @@ _SYNTAX_HINTS = (
         "The line holds an invisible or non-breaking space. Type it again.",
     ),
     (r"[\u2013\u2014\u2212]", "A word processor has made a dash of a minus sign. Type it again."),
+    (r"^\s*```", "Remove the lines of backticks that came with the pasted text."),
     (r"=\s*(True|False|TRUE|FALSE)\b", "Write true or false in lower case."),
     (r"=\s*\d+,\d", "Write decimals with a point, and put a list in [brackets]."),
     (r"=\s*\.\d", "Write a digit before the point, as in 0.25."),

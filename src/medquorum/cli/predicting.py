@@ -1,0 +1,28 @@
+"""`predict`."""
+
+import argparse
+from pathlib import Path
+
+from medquorum.cli.terminal import Commands, progress
+
+
+def register(commands: Commands) -> None:
+    predict = commands.add_parser(
+        "predict",
+        help="apply a run's model to a table",
+        description="Write a row of predictions for each row of DATA, in order.",
+    )
+    predict.add_argument("folder", type=Path, metavar="DIR", help="a run folder, or its model.safetensors")
+    predict.add_argument("data", type=Path, metavar="DATA", help="a table with the model's columns")
+    predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv", help="a new file")
+    predict.set_defaults(run=_predict)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    from medquorum.runtime.new_files import refuse_existing, write_csv
+    from medquorum.runtime.saved import load
+
+    refuse_existing(args.out)
+    columns = load(args.folder).columns(args.data, lambda line: progress(f"warning: {line}"))
+    write_csv(args.out, columns)
+    progress(f"Wrote {len(columns['prediction']):,} predictions to {args.out}")

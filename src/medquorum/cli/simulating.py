@@ -1,0 +1,140 @@
+"""`demo` and `simulate`: a whole study on one machine."""
+
+import argparse
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from medquorum.cli.terminal import Commands, aligned, counting, progress, say, section
+from medquorum.errors import InputError
+
+if TYPE_CHECKING:
+    from medquorum.runtime.simulation import Run
+
+
+def register(commands: Commands) -> None:
+    demo = commands.add_parser(
+        "demo",
+        help="five made-up hospitals, one poisoned",
+        description="Train across five made-up hospitals, one of them poisoned, with the screen and without.",
+    )
+    either = demo.add_mutually_exclusive_group()
+    either.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: medquorum-demo)")
+    either.add_argument(
+        "--write-data", type=Path, metavar="DIR", help="only write the hospitals' files, to practise on"
+    )
+    demo.set_defaults(run=_demo)
+
+    simulate = commands.add_parser(
+        "simulate",
+        help="run a study among several sites on this machine",
+        description="Run a study with the real ledger and cryptography. An interrupted run resumes.",
+    )
+    simulate.add_argument("study", type=Path, metavar="STUDY", help="the study file")
+    simulate.add_argument(
+        "data", type=Path, nargs="+", metavar="DATA", help="a file per site, named by its stem"
+    )
+    simulate.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the run")
+    cutting = simulate.add_argument_group("cutting one file into sites")
+    either = cutting.add_mutually_exclusive_group()
+    either.add_argument("--split-by", metavar="COLUMN", help="a site for each value of this column")
+    either.add_argument("--sites", type=counting, metavar="N", help="site-1 to site-N, at random by patient")
+    cutting.add_argument(
+        "--skew", type=_alpha, metavar="ALPHA", help="unlike outcome rates: 0.1 is severe and 10 is mild"
+    )
+    faults = simulate.add_argument_group("rehearsing faults (each may repeat)")
+    faults.add_argument(
+        "--attack",
+        type=_attack,
+        action="append",
+        default=[],
+        metavar="KIND:SITE",
+        help="make a site misbehave: label-flip, sign-flip, noise, ...",
+    )
+    faults.add_argument(
+        "--drop",
+        type=_drop,
+        action="append",
+        default=[],
+        metavar="SITE@ROUND",
+        help="make a site miss a round, or several: north@3-7",
+    )
+    simulate.set_defaults(run=_simulate, after_interrupt="Run the same command again to resume.")
+
+
+def _alpha(text: str) -> float:
+    try:
+        if 0 < (alpha := float(text)) < math.inf:
+            return alpha
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f'"{text}" is not a number above 0, such as 0.5')
+
+
+def _attack(text: str) -> tuple[str, str]:
+    kind, _, site = text.partition(":")
+    if not kind or not site:
+        raise argparse.ArgumentTypeError(f'"{text}" is not KIND:SITE, such as label-flip:north')
+    return site, kind
+
+
+def _drop(text: str) -> tuple[str, range]:
+    found = re.fullmatch(r"(.+)@(\d{1,6})(?:-(\d{1,6}))?", text)
+    if found and (rounds := range(int(found[2]), int(found[3] or found[2]) + 1)) and rounds.start > 0:
+        return found[1], rounds
+    raise argparse.ArgumentTypeError(
+        f'"{text}" is not SITE@ROUND, such as north@3 or north@3-7. Rounds count from 1'
+    )
+
+
+def _simulate(args: argparse.Namespace) -> None:
+    from medquorum.cli.summary import summarise
+
+    attacks: dict[str, str] = {}
+    for site, kind in args.attack:
+        if attacks.setdefault(site, kind) != kind:
+            raise InputError(f"{site} is given two attacks, {attacks[site]} and {kind}.\nGive each site one.")
+    drops: dict[str, set[int]] = {}
+    for site, rounds in args.drop:
+        drops.setdefault(site, set()).update(rounds)
+    summarise(_launch(args, attacks, drops))
+
+
+def _launch(args: argparse.Namespace, attacks: dict[str, str], drops: dict[str, set[int]]) -> "Run":
+    from medquorum.runtime.launch import cut_into_sites, named_by_stem, simulate
+
+    if args.skew is not None and args.sites is None:
+        raise InputError("--skew says how --sites cuts a file.\nAdd --sites N, or leave it out.")
+    if args.sites is None and args.split_by is None:
+        sites = named_by_stem(args.data)
+        return simulate(args.study, sites, out=args.out, attacks=attacks, drops=drops, progress=progress)
+    if len(args.data) > 1:
+        raise InputError(
+            f"--sites and --split-by cut one file, and {len(args.data)} are named.\n"
+            "Name one, or leave the option out to make each file a site."
+        )
+    tables = cut_into_sites(args.study, args.data[0], args.sites or args.split_by, args.skew)
+    return simulate(args.study, tables, out=args.out, attacks=attacks, drops=drops, progress=progress)
+
+
+def _demo(args: argparse.Namespace) -> None:
+    from medquorum.cli.summary import left_out, next_steps
+    from medquorum.runtime import demo
+
+    if args.write_data:
+        say(*map(str, demo.write_hospitals(args.write_data)))
+        return
+    shown = demo.run_demo(args.out or demo.fresh_folder(), progress)
+    results = shown.screened.results
+    say(
+        "",
+        "Five made-up hospitals trained one model of readmission, and none could read another's update.",
+        f"One of them, {demo.POISONED}, sent poisoned updates ({demo.ATTACK}).",
+    )
+    rows = [
+        (title, f"{each.metrics['auc']:.2f}", "; ".join(left_out(each, reasons=False)) or "nobody")
+        for title, each in (("with the screen", results), ("without it", shown.unscreened))
+    ]
+    section("On held-out patients (an AUC of 0.5 is a coin toss)", aligned([("", "AUC", "left out"), *rows]))
+    next_steps(shown.screened.folder)

@@ -1,0 +1,80 @@
+"""A finished run, for the terminal."""
+
+import shlex
+from collections import defaultdict
+from pathlib import Path
+
+from medquorum.cli.terminal import aligned, say, section
+from medquorum.report import wording
+from medquorum.report.results import Results
+from medquorum.runtime.simulation import Run
+
+MOST_TERMS = 25
+MOST_NOTES = 12
+
+
+def summarise(run: Run) -> None:
+    results = run.results
+    say("", wording.headline(results), wording.method(results))
+    section("Held-out patients", _metrics(results))
+    section("Coefficients", _coefficients(results))
+    section("Left out", left_out(results, reasons=True))
+    section("Notes", [*results.notes[:MOST_NOTES], *_more(len(results.notes) - MOST_NOTES)])
+    gains = [(site, line) for site, lines in run.local.items() for line in lines]
+    section("What each site gained (seen only there, and not kept in the folder)", aligned(gains))
+    next_steps(run.folder)
+
+
+def next_steps(folder: Path) -> None:
+    quoted = shlex.quote(str(folder))
+    steps = [
+        ("read", str(folder / "report.html")),
+        ("audit", f"medquorum verify {quoted}"),
+        ("use", f"medquorum predict {quoted} DATA --out predictions.csv"),
+    ]
+    section("Next", aligned(steps))
+
+
+def left_out(results: Results, *, reasons: bool) -> list[str]:
+    why: defaultdict[str, list[str]] = defaultdict(list)
+    for each in results.rounds:
+        for site, reason in each.excluded.items():
+            why[site].append(reason)
+    total = len(results.rounds)
+    lines = [
+        f"{site}, in {len(given)} of {total} rounds" + (f". The first time: {given[0]}" if reasons else "")
+        for site, given in sorted(why.items())
+    ]
+    if skipped := sum(each.skipped is not None for each in results.rounds):
+        lines.append(f"{skipped} of {total} rounds were skipped")
+    return lines
+
+
+def _metrics(results: Results) -> list[str]:
+    rows = [(each.name, each.value, each.interval) for each in wording.figures(results)]
+    return aligned([("", "value", "95% interval"), *rows]) if rows else []
+
+
+def _coefficients(results: Results) -> list[str]:
+    shown = wording.ratio if results.ratio_name else wording.number
+    rows = []
+    for term, each in results.coefficients.items():
+        value, low, high = (
+            (each.ratio, each.ratio_low, each.ratio_high)
+            if results.ratio_name
+            else (each.estimate, each.low, each.high)
+        )
+        # An intercept has no ratio, and neither has a separated term.
+        if value is not None:
+            interval = "" if low is None else f"{shown(low)} to {shown(high)}"
+            p_value = "" if each.p_value is None else wording.p_value(each.p_value)
+            rows.append((term, shown(value), interval, p_value))
+    if not rows:
+        return []
+    titles = ("", results.ratio_name or "estimate", "95% interval", "p")
+    header = [title if any(column) else "" for title, *column in zip(titles, *rows, strict=True)]
+    return [*aligned([header, *rows[:MOST_TERMS]]), *_more(len(rows) - MOST_TERMS)]
+
+
+def _more(count: int) -> list[str]:
+    return [f"and {count:,} more, in the report"] if count > 0 else []

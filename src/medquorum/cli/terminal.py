@@ -1,0 +1,74 @@
+"""What reaches the terminal. Names come from files and from other sites, so all of it is escaped here."""
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from medquorum.errors import InputError
+
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"
+
+
+def printable(text: str) -> str:
+    """One line in which control characters, line breaks and direction marks are spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(*lines: str) -> None:
+    """Results, on standard output."""
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines or ("",):
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def progress(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    first, *rest = message.split("\n")
+    progress(f"error: {first}")
+    for line in rest:
+        progress(f"       {line.strip()}")
+
+
+def section(title: str, lines: Iterable[str]) -> None:
+    """A heading and its indented lines, or nothing if there are none."""
+    if indented := [f"  {line}" for line in lines]:
+        say("", title, *indented)
+
+
+def listing(lists: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each name beside all of its items, which may run over several lines."""
+    rows = []
+    for name, items in lists.items():
+        lines = textwrap.wrap(printable(", ".join(items)) or "(none)", 76, break_on_hyphens=False)
+        rows += [("" if number else name, line) for number, line in enumerate(lines)]
+    return aligned(rows)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports bad usage as every other error is reported: in a line or two."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation in a script would change its meaning when an option is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message}\nSee `{self.prog} --help`.")
+        self.exit(InputError.exit_status)
+
+
+def counting(text: str) -> int:
+    """The type of an argument that counts from 1."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f'"{text}" is not a whole number of at least 1')
+    return int(text)

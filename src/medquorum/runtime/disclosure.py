@@ -1,0 +1,109 @@
+"""What would leave a site, in words for whoever approves a study. It depends on no site's data."""
+
+from medquorum.ledger.quorum import faults, quorum
+from medquorum.runtime.study import Study
+
+
+def what_leaves(study: Study, sites: int | None) -> dict[str, list[str]]:
+    """Sentences under their headings. `sites` is how many take part, or None if that is not settled."""
+    masked = study.aggregation.protection == "masked"
+    summed = (
+        "Leaves masked: the other sites learn only the total over all sites"
+        if masked
+        else 'Leaves unmasked (protection = "open"): the other sites can read this site\'s own figures'
+    )
+    return {
+        "Stays at this site": _kept(study),
+        "Shown to the other sites": _shown(study),
+        summed: _summed(study),
+        "Seen by brokers and the network": ["Site names, message sizes, timing, and who was left out."],
+        "Kept in the run folder, for whoever is given it": [
+            "The model, the report, and every total that the sites opened."
+        ],
+        "Not protected against": _limits(study, sites),
+    }
+
+
+def _screened(study: Study) -> bool:
+    return study.aggregation.screen != "none"
+
+
+def _kept(study: Study) -> list[str]:
+    lines = ["Every row, every patient identifier, and each patient's prediction."]
+    if study.exact and study.model.site_effects == "fixed":
+        own = "baseline hazard" if study.model.name == "cox" else "intercept"
+        lines.append(f"This site's own {own}.")
+    return lines
+
+
+def _shown(study: Study) -> list[str]:
+    lines = [
+        "The names of the columns that could be features, and the kind of values that each holds.",
+        "Whether a column is empty here, or looks like an identifier, free text or another unit.",
+        f"The levels, of a category or the label, that at least {study.data.min_cell} of its patients have.",
+    ]
+    if not study.exact:
+        lines.append("Its number of training patients, which is its weight in the average.")
+    if _screened(study):
+        update = "its first step" if study.exact else "each round's update"
+        lines.append(f"For the screen: the length of {update}, and its angle to each other site's.")
+    return lines
+
+
+def _summed(study: Study) -> list[str]:
+    lines = [
+        "Counts of rows, patients, outcomes, levels and missing values; sums and sums of squares by column."
+    ]
+    if study.exact:
+        lines.append("At each step of the fit, the likelihood with its first and second derivatives.")
+    else:
+        lines.append(f"An update to the model in each of {study.training.rounds} rounds.")
+    if study.data.test_fraction > 0 or study.data.split:
+        lines.append("Counts and sums over held-out patients, by band of prediction, to score the model.")
+    return lines
+
+
+def _limits(study: Study, sites: int | None) -> list[str]:
+    lines = [
+        "No privacy noise is added, so the model and the totals can say something about single patients."
+    ]
+    if study.aggregation.protection == "open":
+        return lines
+    if sites is None:
+        lines.append("Sites that pool what they know can subtract their own parts from a total.")
+    else:
+        curious = max(1, faults(sites))
+        parts = "its own part" if curious == 1 else "their own parts"
+        hidden = max(3, quorum(sites)) - curious
+        lines.append(
+            f"{_sites(curious).capitalize()} can subtract {parts} from a total. "
+            f"That may leave as few as {hidden} sites to hide each other."
+        )
+    if not study.exact or study.aggregation.on_flag == "exclude":
+        lines.append(
+            "Totals taken with and without this site, should it be left out, say something about it."
+        )
+    if _screened(study):
+        lines += _short_updates(study, sites)
+    return lines
+
+
+def _short_updates(study: Study, sites: int | None) -> list[str]:
+    """In f + 1 terms, a length and the inner products with f known updates leave two candidates."""
+    update = "first step" if study.exact else "updates"
+    if sites is None:
+        return [
+            f"In a model of very few terms, other sites could work out this site's {update} from the screen."
+        ]
+    curious = max(1, faults(sites))
+    # A feature gives at least one term unless it is dropped, so a list that long is a fair sign of safety.
+    if len(study.data.features or ()) > curious + 1:
+        return []
+    return [
+        f"If the model has at most {curious + 1} terms, {_sites(curious)} could work out this site's "
+        f"{update} from the screen."
+    ]
+
+
+def _sites(count: int) -> str:
+    return "one site" if count == 1 else f"{count} sites together"

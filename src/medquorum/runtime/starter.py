@@ -1,0 +1,102 @@
+"""A commented study file to start from, with guesses drawn from one site's table."""
+
+import json
+import re
+from collections.abc import Iterable
+from importlib import resources
+
+import jinja2
+import numpy as np
+
+from medquorum.data.cells import Cells
+from medquorum.data.options import DataOptions
+from medquorum.data.tables import Table
+
+MOST_CLASSES = 10
+MOST_CODES = 5
+"""A column of whole numbers with at most this many values may be a category."""
+
+# Likeliest first.
+_LABELS = (
+    r"label|outcome|target|class|y",
+    r"event|status|died|death|dead|mortality|readmitted|readmission|diagnosis|disease|result",
+    r".*[ _](label|outcome|event|death|mortality)",
+)
+_PATIENTS = (r"(patient|subject|person|pat|pt)[ _.-]?(id|nbr|no|nr|num|number|key)?|mrn|pid|usubjid",)
+_TIMES = (r"time|days|weeks?|months|duration|futime|follow[ _-]?up.*",)
+_CODE = re.compile(r".*[ _.](id|code|type)", re.IGNORECASE)
+
+
+def starter(name: str, table: Table | None, label: str | None = None) -> str:
+    """The text of a study file. It will go to other sites, so it quotes no rare value."""
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment.filters["toml"] = _toml
+    template = resources.files(__package__).joinpath("templates/study.toml.jinja").read_text("utf-8")
+    blank = {"label": label or "outcome", "model": "logistic", "values": [], "features": ["age", "sex"]}
+    guesses = {} if table is None else _guesses(table, label)
+    return environment.from_string(template).render(blank | guesses, name=name)
+
+
+def _guesses(table: Table, named: str | None) -> dict[str, object]:
+    columns = list(table.columns.values())
+    label = table.column(named, "--label names") if named else _likely_label(columns)
+    others = [each for each in columns if each is not label]
+    patient, split = _called(_PATIENTS, others), _called(["split"], others)
+    if split and not split.among(["train", "val", "test"]).all():
+        split = None
+    rest = [each for each in others if each not in (patient, split)]
+    time = _called(_TIMES, rest)
+
+    options = DataOptions(label.name)
+    whole = [each for each in rest if _whole(each) and 2 < _count(each) <= options.max_levels]
+    coded = [each for each in whole if _CODE.fullmatch(each.name) and 2 * _count(each) < len(table)]
+    measured = _count(label) > MOST_CLASSES and _numeric(label)
+    return {
+        "label": label.name,
+        "guessed": not named,
+        "values": [] if _count(label) > MOST_CLASSES else _common_values(label, options.min_cell),
+        "model": "linear" if measured else "logistic",
+        "patient": patient and patient.name,
+        "split": split and split.name,
+        "time": time and time.name,
+        "features": [each.name for each in rest if _count(each) < len(table)][:5],
+        "coded": [each.name for each in coded],
+        "maybe_coded": [each.name for each in whole if _count(each) <= MOST_CODES and each not in coded],
+    }
+
+
+def _called(patterns: Iterable[str], columns: list[Cells]) -> Cells | None:
+    matches = (c for pattern in patterns for c in columns if re.fullmatch(pattern, c.name, re.IGNORECASE))
+    return next(matches, None)
+
+
+def _likely_label(columns: list[Cells]) -> Cells:
+    """By its name, or else the last column that could be one, which is where tables tend to keep it."""
+    free = [each for each in columns if not _called([*_PATIENTS, "split|site|hospital|cent(er|re)"], [each])]
+    able = [each for each in free if _count(each) > 1 and (_count(each) <= MOST_CLASSES or _numeric(each))]
+    return _called(_LABELS, able) or (able or columns)[-1]
+
+
+def _count(cells: Cells) -> int:
+    return cells.keys.filter(~cells.blank).n_unique()
+
+
+def _numeric(cells: Cells) -> bool:
+    return not np.isnan(cells.numbers[~cells.blank]).any()
+
+
+def _whole(cells: Cells) -> bool:
+    return bool((cells.numbers[~cells.blank] % 1 == 0).all())
+
+
+def _common_values(cells: Cells, least: int) -> list[object]:
+    _, firsts, counts = np.unique(cells.ranks(), return_index=True, return_counts=True)
+    common = cells.codes[firsts[(counts >= least) & cells.present[firsts]]]
+    if _whole(cells):
+        return sorted(int(number) for number in cells.numbers[common])
+    return cells.spellings.gather(common).to_list()
+
+
+def _toml(value: object) -> str:
+    """JSON's strings and lists are TOML's too, once DEL is escaped."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
