@@ -58,8 +58,8 @@ class Cells:
 
     def take(self, rows: Ints) -> Self:
         """These rows, with no trace of the others' values."""
-        codes = self.codes[rows]
-        kept, codes = np.unique(codes, return_inverse=True) if len(self.texts) > len(rows) else _used(codes)
+        own = self.codes[rows]
+        kept, codes = np.unique(own, return_inverse=True) if len(self.texts) > len(rows) else _used(own)
         return replace(
             self,
             codes=codes.astype(np.uint32),
@@ -128,6 +128,7 @@ class Cells:
 
 
 def _used(codes: NDArray[np.uint32]) -> tuple[Ints, Ints]:
+    """np.unique with its inverse, but no sorting: quicker where few values repeat often."""
     used = np.bincount(codes) > 0
     return np.flatnonzero(used), (np.cumsum(used) - 1)[codes]
 

@@ -39,7 +39,7 @@ def from_text(name: str, data: bytes) -> Grid:
             f'{name}, line {line}: the text is not UTF-8 or UTF-16. Save it as "CSV UTF-8" or as a workbook.'
         ) from None
     stream = io.StringIO(text.replace(JOINT, " ").rstrip("\x1a"), newline="")
-    delimiter = max(DELIMITERS, key=lambda candidate: _regular_rows(stream, candidate))
+    delimiter = max(DELIMITERS, key=lambda candidate: _regularity(stream, candidate))
     stream.seek(0)
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
     records, ends = [], [0]
@@ -56,15 +56,15 @@ def from_text(name: str, data: bytes) -> Grid:
     return _below_header(name, "line", pl.Series(records, dtype=pl.String), lines, delimiter)
 
 
-def _regular_rows(stream: io.StringIO, delimiter: str) -> int:
-    """How many of the first rows the delimiter cuts into the same number of cells."""
+def _regularity(stream: io.StringIO, delimiter: str) -> float:
+    """The share of the first rows that the delimiter cuts into the same number of cells."""
     stream.seek(0)
     rows = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
     try:
         widths = Counter(len(row) for row in islice(filter(None, rows), SAMPLE_ROWS))
     except csv.Error:
         return 0
-    return max((times for width, times in widths.items() if width > 1), default=0)
+    return max((times / widths.total() for width, times in widths.items() if width > 1), default=0)
 
 
 def from_workbook(name: str, data: bytes) -> Grid:
@@ -139,7 +139,7 @@ def _header_row(rows: list[list[str]]) -> int:
     usual_width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
     filled = [sum(map(bool, row)) for row in rows]
     wide = [place for place, cells in enumerate(filled) if 2 * cells > min(usual_width, max(filled))]
-    candidates = []
+    candidates: list[int] = []
     for place in wide:
         if 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in rows[place]) >= filled[place] and candidates:
             break

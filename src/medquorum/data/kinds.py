@@ -8,21 +8,25 @@ import numpy as np
 from medquorum.data.cells import Cells, Floats, Mask
 
 Kind = Literal["empty", "0/1", "yes/no", "numbers", "codes", "text", "dates"]
-Doubt = Literal["an identifier", "free text"]
+Doubt = Literal["an identifier", "free text", "a date"]
 
 JUDGED_FROM = 20  # rows; fewer say nothing about whether values repeat
 CODE = r"^([a-z]{1,2}[0-9][0-9a-z.]*|[0-9][a-c])$"  # V57, I21.4, 3a
+QUANTITY = r"^[<>$€£]? ?[+-]?[0-9][0-9.,]* ?(%|[a-zµ°/€]+)?$"  # 80 kg, 12%, <5
 MONTH = "(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*"
 DATE = (
     rf"^(\w+, )?(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{{4}})"
-    rf"|\d\d?(st|nd|rd|th|\.)?[- ]?{MONTH}[-, ]*\d{{2,4}}|{MONTH}\.? \d\d?(st|nd|rd|th)?,? \d{{4}})([ t,].*)?$"
+    rf"|\d\d?(st|nd|rd|th|\.)?[- ]?{MONTH}[-, ]*\d{{2,4}}"
+    rf"|{MONTH}\.? \d\d?(st|nd|rd|th)?,? \d{{4}})([ t,].*)?$"
 )
 SUBJECT = "(patient|pat|pt|subject|person|participant|record|case|study|encounter|row)"
 IDENTIFYING = re.compile(
     rf"({SUBJECT} ?)?(id|mrn|ssn|uuid|initials|e ?mail|address|(tele)?phone|(first|last|full|sur)? ?name)"
-    rf"|{SUBJECT} ?(no|nr|nbr|num|number)|pid|patient|subject|index"
+    rf"|{SUBJECT} ?(no|nr|nbr|num|number|code|ref|key)|pid|patient|subject|index"
 )
 KEYED = re.compile(r"(.* )?(id|nr|nbr|key|mrn|zip|postcode)|(nhs|hospital|chart|account|serial) ?(no|number)")
+NAMED = re.compile(r".* (name|ref)")
+DATED = re.compile(r"(.* )?(date|dob|timestamp)|date of .*")
 WRITTEN = re.compile(r"(.* )?(notes?|comments?|remarks?|free text)")
 
 
@@ -51,7 +55,11 @@ def kind_of(cells: Cells) -> Kind:
     if mostly(~words):
         # One or two code-like words among numbers are likelier typing errors, such as l20.
         return "codes" if coded and words.sum() >= 3 else "numbers"
-    return "codes" if coded else "text"
+    if coded:
+        return "codes"
+    quantities = cells.keys.str.contains(QUANTITY).to_numpy()
+    many = quantities.sum() > max(JUDGED_FROM, 0.8 * filled.sum())
+    return "numbers" if many else "text"
 
 
 def doubt_about(cells: Cells, kind: Kind) -> Doubt | None:
@@ -68,11 +76,16 @@ def doubt_about(cells: Cells, kind: Kind) -> Doubt | None:
             return "free text"
     if KEYED.fullmatch(name) and (distinct > 50 or distinct > 0.9 * rows):
         return "an identifier"
+    if kind == "numbers" and DATED.fullmatch(name):
+        return "a date"
     if rows < JUDGED_FROM:
         return None
     if kind == "numbers":
         return "an identifier" if _counts_off(cells.numbers[cells.codes[cells.present]], distinct) else None
-    if distinct > max(JUDGED_FROM - 1, (0.5 if kind == "text" else 0.9) * rows):
+    # Where patients recur, their identifiers repeat as levels do. Only the name or the pattern tells.
+    serial = cells.keys.filter(filled).str.replace("[0-9]+$", "").n_unique() == 1  # P001, P002
+    unique = distinct > (0.5 if kind == "text" else 0.9) * rows
+    if distinct >= JUDGED_FROM and (unique or serial or KEYED.fullmatch(name) or NAMED.fullmatch(name)):
         return "free text" if kind == "text" and spaces >= 2 else "an identifier"
     return None
 

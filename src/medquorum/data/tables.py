@@ -149,9 +149,7 @@ def _from_file(path: Path, name: str) -> Table:
     grid = grids.from_workbook(name, data) if data.startswith(WORKBOOKS) else grids.from_text(name, data)
     named = _named(name, grid.header)
     columns = [Cells.read(title, grid.records.list.get(place)) for place, title in named.items()]
-    marks = {mark for cells in columns for mark in cells.marks}
-    settled = [_with_mark(cells, marks, grid.delimiter) for cells in columns]
-    return _table(name, settled, grid.lines, "line" if grid.delimiter else "row")
+    return _table(name, _with_marks(columns, grid.delimiter), grid.lines, "line" if grid.delimiter else "row")
 
 
 def _chunks(file: Any, name: str) -> Iterable[bytes]:
@@ -165,14 +163,19 @@ def _too_large(name: str, limit: str) -> NoReturn:
     raise InputError(f"{name} holds more than {limit}. Remove the columns that the study does not use.")
 
 
-def _with_mark(cells: Cells, file_marks: set[str], delimiter: str | None) -> Cells:
-    """The column's own cells settle its decimal mark, else the file's, else its format does."""
-    # Commas between cells, and a workbook's own numbers, go with decimal points.
-    points = delimiter in (",", None) or (delimiter != ";" and "," not in file_marks)
-    if not cells.marks and points and not cells.texts.str.contains(",", literal=True).any():
-        return replace(cells, mark=".")
-    marks = cells.marks or file_marks
-    return replace(cells, mark=min(marks)) if len(marks) == 1 else cells
+def _with_marks(columns: list[Cells], delimiter: str | None) -> list[Cells]:
+    """A column's own cells settle its decimal mark. Else the file's do, and last its format."""
+    everywhere = {mark for cells in columns for mark in cells.marks}
+    settled = []
+    for cells in columns:
+        marks = cells.marks or everywhere
+        if not cells.marks and not cells.texts.str.contains(",", literal=True).any():
+            if "," not in everywhere and delimiter != ";":
+                marks = {"."}
+            elif delimiter in (",", None):
+                marks = set()  # the format speaks for a point, and another column against it
+        settled.append(replace(cells, mark=cells.mark or (min(marks) if len(marks) == 1 else None)))
+    return settled
 
 
 def _from_pandas(title: str, column: Any) -> pl.Series:
@@ -184,8 +187,13 @@ def _from_pandas(title: str, column: Any) -> pl.Series:
 
 def _from_frame(name: str, series: list[pl.Series]) -> Table:
     named = _named(name, [column.name for column in series])
-    columns = [_with_mark(Cells.read(title, _text(series[at])), set(), None) for at, title in named.items()]
-    return _table(name, columns, np.arange(1, len(series[0]) + 1), "row")
+    columns = [
+        replace(
+            Cells.read(title, _text(series[place])), mark="." if series[place].dtype.is_numeric() else None
+        )
+        for place, title in named.items()
+    ]
+    return _table(name, _with_marks(columns, None), np.arange(1, len(series[0]) + 1), "row")
 
 
 def _text(column: pl.Series) -> pl.Series:

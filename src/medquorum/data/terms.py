@@ -72,7 +72,7 @@ class Terms:
     def add_category(self, name: str, levels: Levels, counts: Floats) -> None:
         if not levels:
             self.notes.append(
-                f'"{name}" is left out: no site has {self.options.min_cell} patients at any one of its levels.'
+                f'"{name}" is left out: no site has {self.options.min_cell} patients at any of its levels.'
             )
             return
         by_key, other, blank = dict(zip(levels, counts, strict=False)), counts[-2], counts[-1]

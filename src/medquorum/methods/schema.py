@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from medquorum.collective.sites import Sites
 from medquorum.data import features, labels, signs
@@ -91,7 +91,7 @@ async def prepare(sites: Sites, table: Table, options: DataOptions, outcome: Out
     split = split_rows(table, options, patient, strata, seed)
 
     held, groups = split != TRAIN, len(classes) or 2
-    own = [
+    own: list[ArrayLike] = [
         [np.bincount(split, minlength=3), count_patients(split.astype(np.int64), 3, patient)],
         np.bincount(strata, minlength=groups),
         tally(strata, groups, held, patient),
@@ -216,8 +216,8 @@ async def _agree_moments(
     for name, flags in zip(columns, units, strict=True):
         if odd := [site for site, flag in zip(sites.names, flags, strict=True) if flag]:
             notes.append(
-                f'At {listed(odd)}, "{name}" looks like another unit than elsewhere, or like a code for a missing '
-                "value. Convert it, or list the code under data.missing_codes."
+                f'At {listed(odd)}, "{name}" seems to be in another unit than elsewhere, or to hold a code '
+                "for a missing value. Convert it, or list the code under data.missing_codes."
             )
     notes += [
         signs.GIVEAWAY.format(name) for name, n in zip(candidates, votes, strict=False) if 2 * n > votes[-1]
@@ -259,14 +259,14 @@ def _can_hold_out(
         if train + held < least:
             what = f"in the class {quoted(name)}" if classes else "with an outcome other than 0"
             raise InputError(
-                f'Fewer than {least} patients are {what} of "{options.label}", over all sites, so a model would '
-                "single them out. Check the label, or merge classes with data.positive."
+                f'Fewer than {least} patients are {what} of "{options.label}", over all sites, so a '
+                "model would single them out. Check the label, or merge classes with data.positive."
             )
         enough = enough and train >= least and not 0 < held < least
     if not (holds_out and enough) and (options.split or options.test_fraction or options.val_fraction):
         notes.append(
-            f"Nothing is held out, so the model is not scored: one side of the split would have fewer than {least} "
-            "patients, or fewer than that with one outcome. Change the split, or add patients."
+            f"Nothing is held out, so the model is not scored: one side of the split would have fewer "
+            f"than {least} patients, or fewer than that with one outcome. Change the split."
         )
     return holds_out and bool(enough)
 
