@@ -159,6 +159,12 @@ def test_two_flagged_patients_keep_their_outcomes():
     assert "withheld" in found.notes[0]
 
 
+def test_patients_flagged_only_at_a_later_visit_are_counted():
+    fitted, tests = cohort("classes", 2000, shift=-3, strength=0.3, visits=2)
+    tests["s0"].x[1:12:2] = 100 * fitted.layers[0][0]
+    assert "sensitivity" in scored(fitted, tests)[0].metrics
+
+
 def test_a_small_class_is_named_and_left_out_of_the_means():
     fitted, tests = cohort("classes", 400, classes=3)
     tests = {site: rows.take((rows.y < 2) | (np.cumsum(rows.y == 2) == 1)) for site, rows in tests.items()}
@@ -238,5 +244,5 @@ def test_a_site_is_told_which_model_is_better(outcome):
     assert ": better" in local_gain(true, wrong, test, outcome)[0]
     assert ": worse" in local_gain(wrong, true, test, outcome)[0]
     assert "could not fit" in local_gain(true, None, test, outcome)[0]
-    assert "too few" in local_gain(true, wrong, test.take(slice(12)), outcome)[0]
+    assert "too few" in local_gain(true, wrong, test.take(slice(9)), outcome)[0]
     assert local_gain(true, wrong, test.take(slice(0)), outcome) == []

@@ -183,10 +183,11 @@ def test_the_map_is_the_principal_plane_of_the_updates(sites):
     np.testing.assert_allclose(pdist(found), pdist(left[:, :2] * singular[:2]), atol=1e-3)
 
 
-@pytest.mark.parametrize("cosine", [0.0, 1.0])
-def test_the_map_holds_updates_that_are_all_alike_or_all_zero(cosine):
-    found = update_map(example(geometry=Geometry(list("abcd"), [[cosine] * 4] * 4, {})))
-    assert all(0 < spot.x < found.width and 0 < spot.y < found.height for spot in found.spots)
+def test_the_map_keeps_equal_updates_together_and_omits_a_site_that_sent_none():
+    cosines = [[1.0, 1.0, 1.0, 0.0]] * 3 + [[0.0] * 4]
+    found = update_map(example(geometry=Geometry(list("abcd"), cosines, {})))
+    assert found.agreement == {"a": 1, "b": 1, "c": 1}
+    assert {(spot.x, spot.y) for spot in found.spots} == {(found.width / 2, found.height / 2)}
 
 
 def test_rounding_never_makes_a_figure_look_perfect_or_null():
@@ -199,9 +200,5 @@ def test_rounding_never_makes_a_figure_look_perfect_or_null():
         ">99.9%",
         "100%",
     ]
-    assert [wording.ratio(value) for value in (1.0004, 1.004, 1.04, 1234.5)] == [
-        "1.00040",
-        "1.004",
-        "1.04",
-        "1,234",
-    ]
+    assert wording.ratios(1.0044, 1.0008, 1.0081) == ["1.004", "1.001", "1.008"]
+    assert wording.ratios(1.5, 0.0123, None) == ["1.50", "0.0123", "\N{EN DASH}"]

@@ -26,6 +26,7 @@ from medquorum.models.rows import Floats, Rows
 
 __all__ = ["Evaluation", "evaluate", "local_gain"]
 
+LEAST_FOR_A_VERDICT = 10
 LARGEST_PREDICTION = 1e18
 """A wild row's prediction is cut to this, so that its square still fits the private sum."""
 
@@ -60,10 +61,19 @@ def local_gain(joint: Fitted | None, alone: Fitted | None, test: Rows, outcome: 
     gain = (own[1] - ours) if name == "RMSE" else (ours - own[1])
     line = f"{where}, the joint model's {name} is {ours:#.3g}, against {own[1]:#.3g} when trained here alone"
     half = Z * math.sqrt(variance(influence - own[2], test.patient))
-    if test.patients < 20 or not half:
-        return [f"{line}: too few to tell the two apart." if gain else f"{line}."]
+    if not half:
+        return [f"{line}."]
+    if _rarest(test, outcome) < LEAST_FOR_A_VERDICT:
+        return [f"{line}: too few outcomes to tell the two apart."]
     verdict = "better" if gain > half else "worse" if gain < -half else "no clear difference"
     return [f"{line}: {verdict} (gain {gain:+.2g}, 95% interval {gain - half:+.2g} to {gain + half:+.2g})."]
+
+
+def _rarest(test: Rows, outcome: Outcome) -> int:
+    """The patients of the smallest class, or those with an event or a count."""
+    if outcome == "classes":
+        return min(test.take(test.y == each).patients for each in np.unique(test.y))
+    return test.patients if outcome == "value" else test.take(test.y > 0).patients
 
 
 def _score_locally(fitted: Fitted, test: Rows, outcome: Outcome) -> tuple[str, float, Floats] | None:

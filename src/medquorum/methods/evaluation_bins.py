@@ -42,9 +42,14 @@ def moments(score: Floats) -> Floats:
     return np.array([score.sum(axis=0), np.square(score).sum(axis=0)])
 
 
-def once(patient: Ints, among: Flags | None = None) -> Flags:
-    """One row of each patient. Counted over any group of rows, it never exceeds the group's patients."""
+def once(patient: Ints, among: Flags | None = None, score: Floats | None = None) -> Flags:
+    """One row of each patient. Counted over any group of rows, it never exceeds the group's patients.
+
+    With `score` it is the patient's highest, since those who return often fill the highest bins.
+    """
     rows = np.arange(len(patient)) if among is None else np.flatnonzero(among)
+    if score is not None:
+        rows = rows[np.argsort(-score[rows], kind="stable")]
     first = np.zeros(len(patient), dtype=bool)
     first[rows[np.unique(patient[rows], return_index=True)[1]]] = True
     return first

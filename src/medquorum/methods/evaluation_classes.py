@@ -101,8 +101,10 @@ async def evaluate_classes(
 
 
 async def _count(sites: Sites, calls: _Calls, test: Rows, min_cell: int) -> _Totals:
-    first, own_cases = once(test.patient), calls.truth.sum(axis=0)
-    own_having = np.array([once(test.patient, column).sum() for column in calls.truth.T])
+    def patients_in(flags: Flags) -> Floats:
+        return np.array([once(test.patient, column).sum() for column in flags.T], dtype=float)
+
+    own_cases, own_having = calls.truth.sum(axis=0), patients_in(calls.truth)
     mixed = (own_cases > 0) & (own_cases < len(test))
     (
         (rows, patients),
@@ -112,10 +114,10 @@ async def _count(sites: Sites, calls: _Calls, test: Rows, min_cell: int) -> _Tot
         spread,
     ) = await sites.sum(
         [
-            [len(test), first.sum()],
+            [len(test), test.patients],
             [own_cases, own_having],
             [mixed, mixed * own_having],
-            [calls.chosen.sum(axis=0), calls.chosen[first].sum(axis=0)],
+            [calls.chosen.sum(axis=0), patients_in(calls.chosen)],
             moments(calls.logit),
         ],
         "held-out totals",
@@ -131,12 +133,13 @@ async def _count(sites: Sites, calls: _Calls, test: Rows, min_cell: int) -> _Tot
 
 
 async def _rank(sites: Sites, calls: _Calls, test: Rows, totals: _Totals, min_cell: int) -> list[Ranked]:
-    scored, first = totals.scored, once(test.patient)
+    scored = totals.scored
     split = totals.two and totals.can_decide and bool(totals.called.all())
     scales = {k: Scale.of(totals.moments[:, k], totals.rows, totals.patients, len(scored)) for k in scored}
     steps = {k: scales[k].step(calls.logit[:, k]) + split * calls.chosen[:, k] for k in scored}
+    highest = {k: once(test.patient, score=calls.logit[:, k]) for k in scored}
     histograms = await sites.sum(
-        [tally(steps[k], scales[k].steps + split, None, first) for k in scored],
+        [tally(steps[k], scales[k].steps + split, None, highest[k]) for k in scored],
         "counts of held-out scores, without outcomes",
     )
     ranked = []

@@ -40,7 +40,7 @@ class Ranked:
     def labelled(self, patient: Ints) -> list[Floats]:
         """This site's counts by bin, and the sum of its cases' pooled ranks."""
         place = run_of(self.starts, len(self.counts))[self.step]
-        patients = once(patient, self.case), once(patient, ~self.case)
+        patients = (once(patient, among, self.probability) for among in (self.case, ~self.case))
         table = tally(place, len(self.starts), None, self.case, self.probability, *patients)
         return [table, below(self.counts)[self.step[self.case]].sum()]
 

@@ -41,17 +41,19 @@ class UpdateMap:
 
 def update_map(results: Results) -> UpdateMap | None:
     geometry = results.geometry
-    if geometry is None or len(geometry.sites) < 3:
+    # A site that never sent an update has no direction.
+    seen = [at for at, row in enumerate(geometry.cosines) if row[at]] if geometry else []
+    if geometry is None or len(seen) < 3:
         return None
-    across, down = flatten(np.array(geometry.cosines))
+    sites, cosines = [geometry.sites[at] for at in seen], np.array(geometry.cosines)[np.ix_(seen, seen)]
+    across, down = flatten(cosines)
     # The floor keeps updates that are all but equal close together, as they are.
     zoom = min(WIDTH * 0.7 / max(np.ptp(across), 1), HEIGHT * 0.76 / max(np.ptp(down), 0.6))
     xs = WIDTH / 2 + zoom * (across - (across.max() + across.min()) / 2)
     ys = HEIGHT / 2 + zoom * (down - (down.max() + down.min()) / 2)
     missed = Counter(site for each in results.rounds for site in each.excluded)
     places = [
-        (site, round(x, 1), round(y, 1))
-        for site, x, y in zip(geometry.sites, xs.tolist(), ys.tolist(), strict=True)
+        (site, round(x, 1), round(y, 1)) for site, x, y in zip(sites, xs.tolist(), ys.tolist(), strict=True)
     ]
     taken = [(x - 6, y - 6, x + 6, y + 6) for _, x, y in places]
     spots = [
@@ -60,7 +62,7 @@ def update_map(results: Results) -> UpdateMap | None:
     ]
     agreement = {
         site: (math.fsum(row) - row[at]) / (len(row) - 1)
-        for at, (site, row) in enumerate(zip(geometry.sites, geometry.cosines, strict=True))
+        for at, (site, row) in enumerate(zip(sites, cosines.tolist(), strict=True))
     }
     return UpdateMap(spots[::-1], agreement)
 

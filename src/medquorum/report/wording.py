@@ -59,11 +59,11 @@ def number(value: float | None) -> str:
     return text.replace("-", "\N{MINUS SIGN}")
 
 
-def ratio(value: float | None) -> str:
-    """A ratio near 1 gets more digits: one per mg/dl or per day would otherwise read 1.00."""
-    if value is not None and 0 < abs(value - 1) < 0.01:
-        return f"{value:.{3 if abs(value - 1) >= 0.001 else 5}f}"
-    return number(value)
+def ratios(*values: float | None) -> list[str]:
+    """A ratio and its interval, to equal decimals. One per mg/dl or per day needs more than 1.00."""
+    reach = max((abs(value - 1) for value in values if value is not None), default=0)
+    digits = 2 + sum(0 < reach < limit for limit in (0.05, 0.005, 0.0005, 0.00005))
+    return [f"{value:.{digits}f}" if value and 0.1 <= value < 10 else number(value) for value in values]
 
 
 def percent(share: float) -> str:
