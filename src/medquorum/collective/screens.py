@@ -4,8 +4,9 @@ Every site and every auditor must reach the same verdict, so nothing here calls 
 function, and sums are taken in one fixed order.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +14,6 @@ import numpy as np
 from medquorum.collective.sites import Floats
 
 MEMORY = 30
-"""How many past rounds a screen is shown."""
 
 HEADROOM = 2.0
 """The norm bound, in median lengths of the round before."""
@@ -22,6 +22,18 @@ TOLERANCE = 1.2
 """Honest sites clip to the bound, but a sketch gives a length only to about 2%."""
 
 SMALLEST_BOUND, LARGEST_BOUND = 2.0**-30, 2.0**30
+
+LEAST_AGREEMENT = 0.1
+"""The mean cosine within the majority, below which a round says nothing about who opposes it."""
+
+RELAPSE = 1.4
+"""How far above their shortest the updates must grow before the model counts as getting worse."""
+
+OPPOSED = -0.15
+"""The standing, from -1 to 1, below which a site is left out."""
+
+NEGLIGIBLE = 1e-3
+"""A length or a distance this far below the round's typical one is none at all."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,16 @@ class Evidence:
         return np.sqrt(np.maximum(np.diag(self.gram), 0))
 
     @cached_property
+    def typical(self) -> float:
+        """The median length. With more than 2f sites it lies between two honest ones."""
+        return float(np.median(self.lengths))
+
+    @cached_property
+    def distances(self) -> Floats:
+        squares = np.diag(self.gram)
+        return np.sqrt(np.maximum(squares[:, None] + squares - 2 * self.gram, 0))
+
+    @cached_property
     def cosines(self) -> Floats:
         """0 for an empty update."""
         lengths = np.where(self.lengths > 0, self.lengths, np.inf)
@@ -55,7 +77,40 @@ class Judged:
     excluded: Mapping[str, str]
 
 
-Screen = Callable[[Evidence, Sequence[Judged]], dict[str, str]]
+@dataclass(frozen=True)
+class Memory:
+    """How each site has stood towards the majority, in the rounds where that meant something.
+
+    Near the optimum honest updates cancel, so each points away from the rest, and the more so the more its
+    hospital differs. But while the model is poor, all honest sites improve it in much the same way, whatever
+    their case mix. So the opening rounds count, and so do later ones in which the updates grow long again.
+    """
+
+    rounds: int = 0
+    shortest: float = math.inf
+    votes: Mapping[str, float] = field(default_factory=dict)
+    total: float = 0.0
+
+    def standing(self, site: str) -> float:
+        return self.votes.get(site, 0.0) / self.total if self.total else 0.0
+
+    def after(self, now: Evidence) -> "Memory":
+        if len(now.sites) <= max(2, 2 * now.faults) or not now.typical:
+            return self
+        rounds, shortest = self.rounds + 1, min(self.shortest, now.typical)
+        agreement, stances = _stances(now)
+        relapse = min(max(4 * (now.typical / shortest - RELAPSE), 0), 2)
+        clarity = max(agreement - LEAST_AGREEMENT, 0) * now.typical
+        weight = clarity * clarity * (1 / rounds**3 + relapse)
+        votes = dict(self.votes)
+        for site, stance in zip(now.sites, stances.tolist(), strict=True):
+            votes[site] = votes.get(site, 0.0) + weight * stance
+        # The benefit of the doubt: without it, one faint round would settle a study that never had a clear one.
+        doubt = LEAST_AGREEMENT * now.typical
+        return Memory(rounds, shortest, votes, (self.total or doubt * doubt) + weight)
+
+
+Screen = Callable[[Evidence, Memory], dict[str, str]]
 
 
 def row_sums(matrix: Floats) -> Floats:
@@ -63,7 +118,7 @@ def row_sums(matrix: Floats) -> Floats:
     return np.add.accumulate(matrix, axis=-1)[..., -1]
 
 
-def norm(now: Evidence, past: Sequence[Judged]) -> dict[str, str]:
+def norm(now: Evidence, past: Memory) -> dict[str, str]:
     """Leave out every update beyond the bound, even if the round must then be skipped."""
     return {
         site: f"its update was {length / now.bound:.1f} times as long as the bound"
@@ -72,39 +127,87 @@ def norm(now: Evidence, past: Sequence[Judged]) -> dict[str, str]:
     }
 
 
-def multi_krum(now: Evidence, past: Sequence[Judged]) -> dict[str, str]:
+def multi_krum(now: Evidence, past: Memory) -> dict[str, str]:
     """Blanchard et al. 2017: leave out the f updates that lie farthest from their neighbours."""
     return _farthest(now, min(now.faults, now.spare))
 
 
-def krum(now: Evidence, past: Sequence[Judged]) -> dict[str, str]:
+def krum(now: Evidence, past: Memory) -> dict[str, str]:
     """Keep as few updates as may be opened: Krum's single winner, where the protection allows it."""
     return _farthest(now, min(len(now.sites) - 1, now.spare))
 
 
 def _farthest(now: Evidence, count: int) -> dict[str, str]:
-    excluded = norm(now, ())
-    squares = np.diag(now.gram)
-    distances = np.sort(squares[:, None] + squares - 2 * now.gram, axis=1)
+    excluded = norm(now, Memory())
     neighbours = max(1, len(now.sites) - now.faults - 2)
-    scores = row_sums(distances[:, : neighbours + 1])
+    scores = row_sums(np.square(np.sort(now.distances, axis=1)[:, : neighbours + 1]))
     for place in np.argsort(-scores, kind="stable"):
         if len(excluded) < count:
             excluded.setdefault(now.sites[place], "its update was among the farthest from its neighbours")
     return excluded
 
 
-SCREENS: dict[str, Screen] = {"auto": norm, "norm": norm, "krum": krum, "multi-krum": multi_krum}
+def auto(now: Evidence, past: Memory) -> dict[str, str]:
+    """The norm bound, and then suspects, strongest evidence first, as far as f and the spare sites allow."""
+    if not isinstance(past, Memory):  # SHIM
+        old, past = past, Memory()
+        for judged in old:
+            past = past.after(judged.evidence)
+    excluded, memory = norm(now, past), past.after(now)
+    suspects = _copies(now)
+    for site in sorted(now.sites, key=memory.standing):
+        if memory.standing(site) < OPPOSED:
+            suspects.setdefault(site, "its updates pointed against the direction that most sites agreed on")
+    for site, length in zip(now.sites, now.lengths, strict=True):
+        if length < NEGLIGIBLE * now.typical:
+            suspects.setdefault(site, "its update was empty")
+    for site, reason in suspects.items():
+        if len(excluded) < min(now.faults, now.spare):
+            excluded.setdefault(site, reason)
+    return excluded
+
+
+def _copies(now: Evidence) -> dict[str, str]:
+    """Different patients never give the same update, but a few colluding sites may well send one."""
+    if not np.any((np.abs(now.cosines) < 1 - NEGLIGIBLE) & (now.cosines != 0)):
+        return {}  # With one parameter, honest updates do coincide.
+    same = (now.distances < NEGLIGIBLE * np.median(now.distances)) & (now.lengths > 0)
+    copies = {}
+    for site, row in zip(now.sites, same, strict=True):
+        others = [now.sites[place] for place in np.flatnonzero(row) if now.sites[place] != site]
+        if 0 < len(others) < now.faults:
+            copies[site] = f"its update was the same as that of {others[0]}"
+    return copies
+
+
+def _stances(now: Evidence) -> tuple[float, Floats]:
+    """The mean cosine within the majority, and about each update's cosine with the majority's direction.
+
+    The majority is what remains when, f times over, the site that agrees least with the rest is set aside.
+    """
+    count = len(now.sites)
+    cosines, majority = now.cosines * (1 - np.eye(count)), np.ones(count)
+    for _ in range(now.faults):
+        majority[np.argmin(np.where(majority > 0, row_sums(cosines * majority), np.inf))] = 0
+    size = count - now.faults
+    means = row_sums(cosines * majority) / (size - majority)
+    agreement = math.fsum(means * majority) / size
+    stances = np.clip(means / math.sqrt(max(agreement, LEAST_AGREEMENT)), -1, 1)
+    # A small site points anywhere by chance, and could do little harm, so its opposition counts for less.
+    pull = np.minimum(count * now.weights * now.lengths / now.typical, 1)
+    return agreement, np.where(stances < 0, stances * np.sqrt(pull), stances)
+
+
+SCREENS: dict[str, Screen] = {"auto": auto, "norm": norm, "krum": krum, "multi-krum": multi_krum}
 
 
 def next_bound(last: Judged) -> float:
     """The next round's norm bound. No f sites can inflate it or collapse it.
 
-    With more than 2f lengths the median lies between two honest ones. With fewer, or if most sites had
-    nothing to send, the bound stays.
+    It stays as it is if the faulty sites could be half of those present, or if most had nothing to send.
     """
     seen = last.evidence
     if len(seen.sites) <= 2 * seen.faults:
         return seen.bound
-    typical = min(float(np.median(seen.lengths)), seen.bound)
+    typical = min(seen.typical, seen.bound)
     return min(max(HEADROOM * typical, SMALLEST_BOUND), LARGEST_BOUND) if typical else seen.bound

@@ -57,8 +57,8 @@ async def fit_by_averaging(
     density = len(rows) / max(1, patients) * prepared.totals.patients / prepared.totals.rows
 
     def update(parameters: Floats, round: int) -> Floats:
-        rng = randomness(seed, sites.name, round)
-        return _clipped(density * descend(network, parameters, rows, training, round, rng), sites.bound)
+        move = descend(network, parameters, rows, training, round, randomness(seed, sites.name, round))
+        return _clipped(density * network.pace((round - 1) / training.rounds) * move, sites.bound)
 
     joint = Momentum(network.start(seed), training.momentum)
     await sites.start_averaging(patients, network.size, FIRST_BOUND)

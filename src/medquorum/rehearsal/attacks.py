@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from medquorum.collective.sites import Floats, Sites, Update
 from medquorum.errors import InputError
 from medquorum.methods.schema import Prepared
-from medquorum.models.rows import Rows
 from medquorum.rehearsal import records
 from medquorum.rehearsal.updates import FORGERIES, View
 from medquorum.training.local import randomness
@@ -62,15 +61,13 @@ class Rehearsal:
         return cast(Sites, _RehearsedSites(sites, self)) if self.attacks else sites
 
     def poison(self, site: str, prepared: Prepared) -> Prepared:
-        """Change an attacker's training rows. Held-out rows stay clean, so that they measure the harm."""
+        """A copy with an attacker's rows changed. Fit on it, but score the clean rows, which show the harm."""
         kind, classes = self.attacks.get(site), len(prepared.schema.classes)
         if kind == "label-flip":
-            train = records.flip_labels(prepared.train, classes)
-        elif kind == "backdoor":
-            train = records.plant_backdoor(prepared.train, classes, self.seed)
-        else:
-            return prepared
-        return replace(prepared, rows=_overwritten(prepared.rows, prepared.split == 0, train))
+            return replace(prepared, rows=records.flip_labels(prepared.rows, classes))
+        if kind == "backdoor":
+            return replace(prepared, rows=records.plant_backdoor(prepared.rows, classes, self.seed))
+        return prepared
 
 
 class _RehearsedSites:
@@ -123,11 +120,3 @@ class _RehearsedSites:
             honest, weights = np.array([0 * own, 2 * own]), np.ones(2)
         rng = randomness(self._rehearsal.seed, self._sites.name, self._round)
         return View(own, honest, weights, self._sites.bound, rng)
-
-
-def _overwritten(rows: Rows, which: NDArray[np.bool_], part: Rows) -> Rows:
-    result = rows.take(np.arange(len(rows)))
-    result.x[which], result.y[which] = part.x, part.y
-    if result.time is not None:
-        result.time[which] = part.time
-    return result

@@ -44,7 +44,7 @@ def _a_little_is_enough(view: View) -> Floats:
 
     Their rule for z gives 0.5 or less with ten sites or fewer, which hardly moves a model, so z is 1.5.
     """
-    forged: Floats = view.mean - 1.5 * view.honest.std(axis=0, ddof=1)
+    forged: Floats = view.mean - 1.5 * view.honest.std(axis=0)
     return forged
 
 

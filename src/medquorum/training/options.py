@@ -12,7 +12,7 @@ class TrainingOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     strategy: Literal["newton", "fedavg"] | None = None
     """Newton's method for a regression and averaging for any other model, unless set."""
     rounds: Annotated[int, Meta(ge=1, le=100_000)] = 30
-    local_steps: Annotated[int, Meta(ge=1, le=100_000)] = 10
+    local_steps: Annotated[int, Meta(ge=1, le=100_000)] = 5
     """Gradient steps that each site takes in a round."""
     batch_size: Annotated[int, Meta(ge=2)] | None = None
     """Rows in a step. Unless set, enough to see every row once a round, and at least 256."""
