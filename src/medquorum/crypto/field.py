@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from medquorum.crypto.sealing import stream
+from medquorum.crypto.sealing import Buffer, stream
 
 PRIME = 2**127 - 1
 BYTES = 16
@@ -22,7 +22,7 @@ _WRAP = np.where(_LIMBS[:, None] < _LIMBS, 2.0, 1.0)  # 2**128 is 2 in this fiel
 _MAX_INNER = 2**16
 
 
-def from_bytes(data: bytes, *shape: int) -> Elements:
+def from_bytes(data: Buffer, *shape: int) -> Elements:
     """Any bytes are elements: one that is not below the prime stands for its remainder."""
     return np.frombuffer(data, "<u2").reshape(*shape, 8)
 
@@ -56,6 +56,16 @@ def matmul(left: Elements, right: Elements) -> Elements:
     multiplier = (left[:, :, _SOURCE] * _WRAP).transpose(2, 0, 1, 3).reshape(8 * rows, 8 * inner)
     limbs = right.transpose(0, 2, 1).astype(np.float64, order="C").reshape(8 * inner, -1)
     return _reduce((multiplier @ limbs).astype(np.int64).reshape(8, rows, right.shape[1]))
+
+
+def inner_products(rows: Elements) -> Elements:
+    """`rows` times its transpose, without blowing up the long side as `matmul` would."""
+    count, inner, _ = rows.shape
+    if inner > _MAX_INNER:
+        raise ValueError("too long a product to be exact")
+    limbs = rows.transpose(2, 0, 1).astype(np.float64, order="C").reshape(8 * count, inner)
+    products = (limbs @ limbs.T).reshape(8, count, 8, count)
+    return _reduce((products[_SOURCE, :, _LIMBS] * _WRAP[:, :, None, None]).sum(axis=1).astype(np.int64))
 
 
 def _reduce(limbs: NDArray[np.int64]) -> Elements:

@@ -1,5 +1,6 @@
 """Hashes, derived keys, authenticated encryption and key streams."""
 
+import numpy as np
 from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -12,7 +13,7 @@ OVERHEAD = NONCE + 16
 
 def digest(data: Buffer, salt: bytes | None = None) -> str:
     """BLAKE3 in hex. With a 32-byte salt, only its holders can test a guess at the data."""
-    return blake3(data, key=salt).hexdigest()
+    return (blake3(data) if salt is None else blake3(data, key=salt)).hexdigest()
 
 
 def derive(purpose: str, *parts: bytes) -> bytes:
@@ -23,22 +24,29 @@ def derive(purpose: str, *parts: bytes) -> bytes:
     return hasher.digest()
 
 
-def seal(key: bytes, data: Buffer, context: bytes = b"") -> bytearray:
+def _room(size: int) -> memoryview:
+    # NumPy asks for huge pages, which makes a model-sized buffer several times cheaper to fill.
+    return np.empty(size, np.uint8).data
+
+
+def seal(key: bytes, data: Buffer, context: bytes = b"") -> memoryview:
     """AES-256-GCM with a nonce made from the content, so that sites sealing one thing get the same bytes."""
     nonce = blake3(data, key=derive("nonce", key, context)).digest(NONCE)
-    sealed = bytearray(len(data) + OVERHEAD)
+    sealed = _room(len(data) + OVERHEAD)
     sealed[:NONCE] = nonce
-    AESGCM(key).encrypt_into(nonce, data, context, memoryview(sealed)[NONCE:])
+    AESGCM(key).encrypt_into(nonce, data, context, sealed[NONCE:])
     return sealed
 
 
-def unseal(key: bytes, sealed: Buffer, context: bytes = b"") -> bytes | None:
+def unseal(key: bytes, sealed: Buffer, context: bytes = b"") -> memoryview | None:
     """The content, or None if it was changed or sealed for another key or context."""
     view = memoryview(sealed)
     try:
-        return AESGCM(key).decrypt(bytes(view[:NONCE]), view[NONCE:], context)
+        data = _room(len(view) - OVERHEAD)
+        AESGCM(key).decrypt_into(view[:NONCE], view[NONCE:], context, data)
     except (InvalidTag, ValueError):
         return None
+    return data
 
 
 def stream(key: bytes) -> CipherContext:

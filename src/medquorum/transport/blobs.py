@@ -3,11 +3,12 @@
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 from blake3 import blake3
 
 ADDRESS = re.compile(r"[0-9a-f]{64}")
@@ -63,11 +64,11 @@ class Blobs:
             incoming.write(data)
         return incoming.address
 
-    def get(self, address: str) -> bytes | None:
+    def get(self, address: str) -> memoryview | None:
         """The blob, or None if it is missing or damaged."""
         if address not in self:
             return None
-        data = self.path(address).read_bytes()
+        data = np.fromfile(self.path(address), np.uint8).data
         if blake3(data).hexdigest() != address:
             self.discard(address)
             return None
@@ -75,3 +76,8 @@ class Blobs:
 
     def discard(self, address: str) -> None:
         self.path(address).unlink(missing_ok=True)
+
+    def keep_only(self, addresses: Collection[str]) -> None:
+        for path in self.folder.iterdir():
+            if path.name not in addresses:
+                path.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from medquorum.transport.blobs import Blobs
@@ -43,6 +43,22 @@ class Hub:
             yield link
         finally:
             del room.links[site]
+
+    def at(self, site: str) -> "Port":
+        return Port(self, site)
+
+
+@dataclass(frozen=True)
+class Port:
+    """One site's connection to the hub."""
+
+    hub: Hub
+    site: str
+
+    def link(
+        self, ledger_id: str, blobs: Blobs, peers: Callable[[], Collection[str]]
+    ) -> AbstractAsyncContextManager[Link]:
+        return self.hub.link(self.site, ledger_id, blobs, peers)
 
 
 @dataclass

@@ -1,0 +1,59 @@
+"""The course of a study's rounds, as a pure function of their records. Sites and auditors both follow it."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+
+import numpy as np
+
+from medquorum.collective import screens
+from medquorum.collective.geometry import Survey
+from medquorum.collective.options import ScreenName
+from medquorum.collective.record import Record, Screened
+from medquorum.collective.roster import Roster
+from medquorum.collective.screens import Evidence, Judged
+from medquorum.collective.sites import Floats, Round
+
+ROOM = 16
+"""The ring holds updates this many times as long as the bound, so the screen can see what is too long."""
+
+
+def gram_of(screened: Screened) -> Floats:
+    return np.frombuffer(screened.gram, "<f8").reshape(len(screened.sites), -1)
+
+
+class Course:
+    def __init__(self, roster: Roster, screen: ScreenName) -> None:
+        self._roster, self._screen = roster, screen
+        self.rounds: list[Round] = []
+        self.survey = Survey(roster.names)
+        self.weights: Mapping[str, float] = {}
+        self.bound = math.nan
+        self._past: deque[Judged] = deque(maxlen=screens.MEMORY)
+
+    def start(self, weights: Mapping[str, float], bound: float) -> None:
+        self.weights, self.bound = weights, bound
+        self._past.clear()
+
+    def judge(self, sites: tuple[str, ...], gram: Floats) -> dict[str, str]:
+        """The coordinate-wise rules have no screen of their own, but no update may pass the bound."""
+        rule = screens.SCREENS.get(self._screen, screens.norm)
+        return rule(self._evidence(sites, gram), list(self._past))
+
+    def take(self, record: Record) -> None:
+        """Move on by one round."""
+        number = len(self.rounds) + 1
+        self.rounds.append(Round(number, record.accepted, record.excluded, record.problem, record.unverified))
+        if seen := record.screened:
+            judged = Judged(self._evidence(seen.sites, gram_of(seen)), seen.excluded)
+            self._past.append(judged)
+            self.survey.add(judged, opened=record.problem is None)
+            self.bound = screens.next_bound(judged)
+        elif record.length:
+            self.bound = min(max(record.length, screens.SMALLEST_BOUND), screens.LARGEST_BOUND)
+
+    def _evidence(self, sites: tuple[str, ...], gram: Floats) -> Evidence:
+        roster = self._roster
+        weights = np.array([self.weights[site] for site in sites])
+        spare = len(sites) - (roster.least if roster.masked else 1)
+        return Evidence(sites, gram, weights, self.bound, roster.faults, spare)

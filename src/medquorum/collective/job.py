@@ -1,0 +1,41 @@
+"""What a collective asks of a protection: a sum of ring vectors, with or without a screen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from medquorum.collective.ring import Vector
+from medquorum.collective.sites import Floats
+
+ABSENT = "it did not answer in time"
+EXCUSES = {
+    "absent": ABSENT,
+    "not finite": "its update held NaN or infinity",
+    "keys lost": "it no longer had its mask keys",
+}
+
+
+class Excuse(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Why a site that is there has no vector. Sites send a code, so no site's words reach the report."""
+
+    code: str
+
+    @property
+    def reason(self) -> str:
+        return EXCUSES.get(self.code, ABSENT)
+
+
+Judge = Callable[[tuple[str, ...], Floats], dict[str, str]]
+"""From the sites and the inner products of their vectors, to the reason for each site left out."""
+
+
+@dataclass(frozen=True)
+class Job:
+    sites: tuple[str, ...]
+    size: int
+    limbs: int
+    make: Callable[[], Vector | Excuse]
+    everyone: bool
+    """Wait for each of `sites`, rather than go on without some."""
+    judge: Judge | None = None

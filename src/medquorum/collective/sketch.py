@@ -1,0 +1,64 @@
+"""A short linear summary of an update that keeps its length and its inner products.
+
+It is four independent CountSketches of 256 buckets. Scattering every value at random is slow, so a long
+update is first folded, once for each CountSketch: each row of it gets random signs and is added in at a
+random offset. Two values then meet with a chance of at most 1 in 16,384, which adds little to the 1 in 256
+that follows.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medquorum.crypto.sealing import stream
+
+REPEATS, BUCKETS = 4, 256
+LENGTH = REPEATS * BUCKETS
+MAX_SIZE = 2**28
+"""Up to this many values, a sketch's squared norm is below half the field's prime."""
+
+_ROW, _POOL = 2**14, 2**16
+
+
+def needs_coin(size: int) -> bool:
+    """A shorter update is its own sketch."""
+    return size > LENGTH
+
+
+def repeats(size: int) -> int:
+    """By how much inner products of sketches exceed those of the updates."""
+    return REPEATS if needs_coin(size) else 1
+
+
+def sketch(values: NDArray[np.int32], coin: bytes) -> NDArray[np.int64]:
+    """Exact, so the sketch of a sum is the sum of the sketches."""
+    if not needs_coin(len(values)):
+        return values.astype(np.int64)
+    random = stream(coin)
+
+    def draw(*shape: int) -> NDArray[np.int64]:
+        data = random.update(bytes(2 * int(np.prod(shape))))
+        return np.frombuffer(data, "<u2").reshape(shape).astype(np.int64)
+
+    folds = np.tile(values.astype(np.int64), (REPEATS, 1)) if len(values) <= 2 * _ROW else None
+    if folds is None:
+        folds = _fold(values, draw(_POOL + _ROW), draw(-(-len(values) // _ROW), REPEATS, 2))
+    drawn = draw(*folds.shape)
+    buckets = np.zeros(LENGTH, np.int64)
+    places = drawn % BUCKETS + BUCKETS * np.arange(REPEATS)[:, None]
+    np.add.at(buckets, places.ravel(), (folds * (1 - 2 * (drawn >> 15))).ravel())
+    return buckets
+
+
+def _fold(values: NDArray[np.int32], pool: NDArray[np.int64], drawn: NDArray[np.int64]) -> NDArray[np.int64]:
+    """In float64, which is quicker here than integers and holds these sums exactly."""
+    signs = 1.0 - 2.0 * (pool & 1)
+    folds = np.zeros((REPEATS, 2 * _ROW))
+    row, signed = np.empty(_ROW), np.empty(_ROW)
+    for at, draws in zip(range(0, len(values), _ROW), drawn.tolist(), strict=True):
+        part = values[at : at + _ROW]
+        row[: len(part)], row[len(part) :] = part, 0
+        for fold, (start, bits) in zip(folds, draws, strict=True):
+            np.multiply(row, signs[start : start + _ROW], out=signed)
+            window = fold[bits % _ROW :][:_ROW]
+            (np.add if bits >> 15 else np.subtract)(window, signed, out=window)
+    return folds.astype(np.int64)

@@ -1,0 +1,84 @@
+"""The final blocks so far, and what may follow them. Sites and auditors both use it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from medquorum.crypto.keys import Card
+from medquorum.ledger.messages import Block, Certified, Entry, Signed, Stage
+from medquorum.ledger.quorum import quorum
+
+
+class Rejected(Exception):
+    """An entry breaks the rules. It stays on the ledger with this reason, and changes nothing."""
+
+
+class Rules(Protocol):
+    """A ledger's state, as a function of its entries alone: no I/O and no clock."""
+
+    @property
+    def ledger(self) -> str:
+        """The ledger's id, which is the hash of its charter."""
+
+    @property
+    def members(self) -> Mapping[str, Card]: ...
+
+    def apply(self, entry: Entry) -> None:
+        """Raises `Rejected` before it changes anything."""
+
+    def is_ripe(self, pending: Sequence[Entry]) -> bool:
+        """Whether the last of these entries makes a block worth its votes. Only speed depends on this."""
+
+
+class History:
+    def __init__(self, rules: Rules) -> None:
+        self.rules, self.ledger = rules, rules.ledger
+        self.height, self.head = 0, rules.ledger
+        self.members = dict(rules.members)
+        """Those who finalise the next block."""
+        self.seqs: dict[str, int] = {}
+
+    @property
+    def quorum(self) -> int:
+        return quorum(len(self.members))
+
+    def is_authentic(self, message: Entry | Signed) -> bool:
+        if isinstance(message, Signed):
+            author, purpose, signed = message.author, type(message).__name__, message.statement(self.ledger)
+        elif message.head.ledger == self.ledger:
+            author, purpose, signed = message.head.author, "entry", message.text
+        else:
+            return False
+        return author in self.members and self.members[author].signed(purpose, signed, message.signature)
+
+    def fresh(self, entries: Sequence[Entry]) -> tuple[Entry, ...]:
+        """Without the repeats: each author's numbers must rise."""
+        seqs, kept = dict(self.seqs), []
+        for entry in entries:
+            if entry.head.seq > seqs.get(entry.head.author, 0):
+                seqs[entry.head.author] = entry.head.seq
+                kept.append(entry)
+        return tuple(kept)
+
+    def is_next(self, certified: Certified, stage: Stage) -> bool:
+        """Whether the block follows the head, and a quorum cast that vote for it in one epoch."""
+        block, votes = certified.block, certified.votes
+        place = (stage, certified.epoch, block.height, block.hash)
+        return (
+            (block.height, block.previous) == (self.height + 1, self.head)
+            and len({vote.author for vote in votes}) == len(votes) == self.quorum
+            and all((vote.stage, vote.epoch, vote.height, vote.hash) == place for vote in votes)
+            and all(map(self.is_authentic, votes))
+        )
+
+    def extend(self, block: Block) -> list[str | None]:
+        """Apply a final block. Returns why each entry was rejected, if it was."""
+        reasons: list[str | None] = []
+        for entry in block.entries:
+            self.seqs[entry.head.author] = entry.head.seq
+            try:
+                self.rules.apply(entry)
+                reasons.append(None)
+            except Rejected as rejection:
+                reasons.append(str(rejection))
+        self.height, self.head, self.members = block.height, block.hash, dict(self.rules.members)
+        return reasons

@@ -1,0 +1,33 @@
+"""A site's own entries, from the moment they are signed until they are final."""
+
+from medquorum.crypto.keys import Identity
+from medquorum.ledger.history import History
+from medquorum.ledger.messages import Block, Entry
+from medquorum.ledger.store import Store
+
+
+class Outbox:
+    def __init__(self, identity: Identity, history: History, store: Store) -> None:
+        self._identity, self._history, self._store = identity, history, store
+        self.entries = store.recall("outbox", dict[str, Entry]) or {}
+        """By the key under which each was submitted, in order of their numbers."""
+
+    def add(self, key: str, body: object, attachment: bytes | None) -> Entry:
+        """Call it inside a transaction, and send the entry only after that has ended."""
+        last = self._history.seqs.get(self._identity.name, 0)
+        seq = max([last, *(entry.head.seq for entry in self.entries.values())]) + 1
+        self.entries[key] = Entry.sign(self._identity, self._history.ledger, seq, body, attachment)
+        self._store.note("outbox", self.entries)
+        return self.entries[key]
+
+    def settle(self, final: Block) -> list[Entry]:
+        """Drop what is final. An entry that a later one overtook is numbered again, and returned."""
+        if not self.entries:
+            return []
+        texts = {entry.text for entry in final.entries}
+        last = self._history.seqs.get(self._identity.name, 0)
+        waiting = {key: entry for key, entry in self.entries.items() if entry.text not in texts}
+        self.entries = {key: entry for key, entry in waiting.items() if entry.head.seq > last}
+        self._store.note("outbox", self.entries)
+        overtaken = {key: entry for key, entry in waiting.items() if key not in self.entries}
+        return [self.add(key, entry.head.body, entry.attachment) for key, entry in overtaken.items()]

@@ -1,0 +1,21 @@
+"""A simulated site that misses rounds."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medquorum.collective.job import Excuse
+from medquorum.collective.session import Session
+from medquorum.collective.sites import Update
+
+
+class Absentee(Session):
+    """The others mask against it, and must recover its mask key. It only spares them the deadline."""
+
+    away: Collection[int] = ()
+
+    async def average(self, update: Callable[[], Update | Excuse]) -> NDArray[np.float32] | None:
+        return await super().average(
+            (lambda: Excuse("absent")) if len(self.rounds) + 1 in self.away else update
+        )

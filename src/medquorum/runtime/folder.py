@@ -1,0 +1,99 @@
+"""The run folder: what a site writes when a study ends, and an auditor reads."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from medquorum.collective.record import PRIVATE_KINDS, StudyKeys
+from medquorum.crypto.keys import Hex32
+from medquorum.errors import AuditFailed, InputError
+from medquorum.ledger import archive
+from medquorum.ledger.history import History
+from medquorum.ledger.messages import canonical
+from medquorum.ledger.store import Store
+from medquorum.ledger.study import Charter, StudyRules
+from medquorum.transport.blobs import Blobs
+
+LEDGER_FILE, KEY_FILE, STUDY_FILE, RESULTS_FILE = (
+    "ledger.jsonl",
+    "audit-key.json",
+    "study.json",
+    "results.json",
+)
+BLOBS, UNFINISHED = "blobs", "unfinished"
+FORMAT = 1
+_LONGEST_LINE = 2**20
+T = TypeVar("T")
+
+
+class AuditKey(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """It opens the sums and salted hashes, and no share."""
+
+    format: int
+    key: Hex32
+    salt: Hex32
+
+
+def as_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def write(
+    out: Path, charter: Charter, store: Store, blobs: Blobs, keys: StudyKeys, files: Mapping[str, bytes]
+) -> None:
+    """`files` are the attested ones and the study."""
+    rules = StudyRules(charter)
+    history = History(rules)
+    (out / BLOBS).mkdir(parents=True, exist_ok=True)
+    with (out / LEDGER_FILE).open("wb") as ledger:
+        ledger.write(canonical(charter) + b"\n")
+        for final in store.finals():
+            if not rules.released:
+                ledger.writelines(archive.lines(history, final))
+    for verdict in rules.verdicts.values():
+        for address, _ in () if verdict.kind in PRIVATE_KINDS else verdict.blobs:
+            shutil.copyfile(blobs.path(address), out / BLOBS / address)
+    key = as_json(AuditKey(FORMAT, keys.audit.hex(), keys.salt.hex()))
+    for name, data in {KEY_FILE: key, **files}.items():
+        (out / name).write_bytes(data)
+
+
+def require_run(folder: Path) -> None:
+    """A folder with some of a run's files is a damaged run, which is for the audit to name."""
+    if (folder / UNFINISHED).is_dir():
+        raise InputError(f"{folder} holds an unfinished run.\nRepeat its command to finish it.")
+    if not any((folder / name).exists() for name in (LEDGER_FILE, KEY_FILE, RESULTS_FILE)):
+        raise InputError(
+            f"{folder} is not a run folder: it has no {LEDGER_FILE}.\nName a study's --out folder."
+        )
+
+
+def read_file(folder: Path, name: str) -> bytes:
+    if not (folder / name).is_file():
+        raise AuditFailed(f"{name} is missing from {folder}.")
+    return (folder / name).read_bytes()
+
+
+def parse(data: bytes, kind: type[T], place: str) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise AuditFailed(f"{place} was changed, or is from a later release ({error}).") from None
+
+
+@contextmanager
+def open_ledger(folder: Path) -> Iterator[tuple[Charter, Iterator[tuple[int, bytes]]]]:
+    """The charter, and the numbered lines after it."""
+    require_run(folder)
+    if not (folder / LEDGER_FILE).is_file():
+        raise AuditFailed(f"{LEDGER_FILE} is missing from {folder}.")
+    with (folder / LEDGER_FILE).open("rb") as file:
+        first = file.readline(_LONGEST_LINE)
+        charter = parse(first, Charter, f"{LEDGER_FILE}, line 1 (the charter)")
+        if canonical(charter) + b"\n" != first:
+            raise AuditFailed(f"{LEDGER_FILE}, line 1 (the charter) was changed.")
+        yield charter, enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 2)

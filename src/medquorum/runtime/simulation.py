@@ -1,0 +1,202 @@
+"""A whole consortium in one process, on the embedded transport."""
+
+import asyncio
+import secrets
+import shutil
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from medquorum.collective.roster import MAX_SITES
+from medquorum.collective.step import Seat
+from medquorum.crypto.keys import Identity
+from medquorum.crypto.sealing import derive, digest
+from medquorum.data.tables import Table
+from medquorum.errors import InputError, MedquorumError
+from medquorum.ledger.messages import canonical
+from medquorum.ledger.replica import first_of
+from medquorum.ledger.study import Charter
+from medquorum.rehearsal.absence import Absentee
+from medquorum.rehearsal.attacks import Rehearsal
+from medquorum.report.results import Results
+from medquorum.runtime import folder
+from medquorum.runtime.participant import Diary, Manner, charter_of, release, seated
+from medquorum.runtime.program import run_study
+from medquorum.runtime.study import Study
+from medquorum.transport.embedded import Hub
+
+T = TypeVar("T")
+Progress = Callable[[str], None]
+_PLAN_FILE = "simulation.json"
+# Nothing is lost or late within one process, so ticks are rare and no site is given up on.
+_MANNER = Manner(durable=False, tick=2.0, deadline=None)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    results: Results
+    local: dict[str, list[str]] = field(repr=False)
+    """What each site would see on its own screen. It is not in the folder."""
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """What an interrupted simulation resumes from."""
+
+    format: int
+    inputs: str
+    secret: bytes
+
+    def identity(self, site: str) -> Identity:
+        return Identity(site, derive("simulated site", self.secret, site.encode()))
+
+    @property
+    def study_secret(self) -> bytes:
+        return derive("simulated study", self.secret)
+
+    def charter(self, study: Study, sites: Collection[str]) -> Charter:
+        return charter_of(
+            [self.identity(site).card for site in sites], folder.as_json(study), self.study_secret
+        )
+
+
+def simulate_sites(
+    study: Study,
+    tables: Mapping[str, Table],
+    out: Path,
+    *,
+    attacks: Mapping[str, str] = {},
+    drops: Mapping[str, Collection[int]] = {},
+    progress: Progress | None = None,
+    hub: Hub | None = None,
+) -> Run:
+    """Run a study, or resume the one that was interrupted in `out`, and write its run folder."""
+    if len(tables) > MAX_SITES:
+        raise InputError(f"{len(tables)} sites are more than the {MAX_SITES} that a study can have.")
+    faults = [sorted(attacks.items()), sorted((site, sorted(rounds)) for site, rounds in drops.items())]
+    with workspace(out, study, tables, faults) as (plan, resumed):
+        if progress and resumed:
+            progress(f"resuming the run in {out}")
+        work = _simulate(study, tables, out, plan, attacks, drops, progress, hub or Hub(), resumed=resumed)
+        return run_to_end(work)
+
+
+@contextmanager
+def workspace(
+    out: Path, study: Study, tables: Mapping[str, Table], faults: object
+) -> Iterator[tuple[Plan, bool]]:
+    """Claim `out`. The sites' keys and stores stay in it only while there is something to resume."""
+    work, digests = out / folder.UNFINISHED, {site: table.digest() for site, table in tables.items()}
+    inputs, existed = digest(canonical([study, digests, faults])), out.exists()
+    resumed = (work / _PLAN_FILE).is_file()
+    if existed and not resumed and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(
+            f"{out} exists and is not empty, and nothing is ever overwritten.\nName a new folder."
+        )
+    work.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not resumed:
+        (work / _PLAN_FILE).write_bytes(folder.as_json(Plan(1, inputs, secrets.token_bytes(32))))
+    plan = folder.parse((work / _PLAN_FILE).read_bytes(), Plan, str(work / _PLAN_FILE))
+    if plan.inputs != inputs:
+        raise InputError(
+            f"{out} holds an unfinished run with another study, other data or other options.\n"
+            "Repeat its command to finish it, or name a new folder."
+        )
+    try:
+        lock = FileLock(work / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"another simulation is running in {out}.\nWait for it, or name a new folder."
+        ) from None
+    try:
+        with lock:
+            yield plan, resumed
+    except MedquorumError:
+        # It would fail the same way again, so leave the folder free for the mended study.
+        shutil.rmtree(work)
+        if not existed:
+            out.rmdir()
+        raise
+    shutil.rmtree(work.rename(out / f".{folder.UNFINISHED}"))
+
+
+async def _simulate(
+    study: Study,
+    tables: Mapping[str, Table],
+    out: Path,
+    plan: Plan,
+    attacks: Mapping[str, str],
+    drops: Mapping[str, Collection[int]],
+    progress: Progress | None,
+    hub: Hub,
+    *,
+    resumed: bool,
+) -> Run:
+    names, charter, rehearsal = sorted(tables), plan.charter(study, tables), Rehearsal(attacks, study.seed)
+    local: dict[str, list[str]] = {}
+
+    async def take_part(seat: Seat) -> dict[str, bytes]:
+        diary = Diary(study, progress if seat.me == names[0] else None)
+        session = Absentee(seat, study.aggregation, watch=diary)
+        session.away = drops.get(seat.me, ())
+        poison = partial(rehearsal.poison, seat.me)
+        outcome = await run_study(rehearsal.sites(session), study, tables[seat.me], poison)
+        local[seat.me] = outcome.local
+        results = msgspec.structs.replace(diary.complete(outcome.results), rehearsed=dict(attacks))
+        return await release(session, charter, outcome, results)
+
+    async with AsyncExitStack() as stack:
+        masked, seats = study.aggregation.protection == "masked", []
+        for number, site in enumerate(names):
+            home, identity = out / folder.UNFINISHED / str(number), plan.identity(site)
+            opened = seated(home, identity, charter, plan.study_secret, hub.at(site), _MANNER, masked=masked)
+            seats.append(await stack.enter_async_context(opened))
+        if resumed:  # The log went with the process that held it.
+            epoch = 1 + max(seat.board.replica.follower.voter.promises.wish for seat in seats)
+            for seat in seats:
+                seat.board.replica.follower.move(epoch)
+        files = (await all_sites(seats, take_part))[0]
+        store = seats[0].board.replica.store
+        everything = {folder.STUDY_FILE: folder.as_json(study), **files}
+        folder.write(out, charter, store, seats[0].blobs, seats[0].keys, everything)
+    return Run(
+        out, msgspec.json.decode(files[folder.RESULTS_FILE], type=Results), dict(sorted(local.items()))
+    )
+
+
+async def all_sites(seats: Collection[Seat], program: Callable[[Seat], Coroutine[Any, Any, T]]) -> list[T]:
+    """Run a program at every seat, beside their replicas. The first error ends them all."""
+    programs = [asyncio.create_task(program(seat)) for seat in seats]
+    try:
+        return await first_of(asyncio.gather(*programs), *(seat.board.replica.run() for seat in seats))
+    finally:
+        for task in programs:
+            task.cancel()
+        await asyncio.gather(*programs, return_exceptions=True)
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, which also works where a loop is running already, as in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(work)
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                try:
+                    return thread.submit(loop.run_until_complete, task).result()
+                finally:
+                    loop.call_soon_threadsafe(task.cancel)
+        finally:
+            loop.close()
+    return asyncio.run(work)
