@@ -24,7 +24,6 @@ class Axis:
 class Plot:
     """A square plot whose two axes are alike, so that its diagonal means something."""
 
-    name: str
     axis: Axis
     points: list[Point]
     marked: Point | None = None
@@ -37,7 +36,7 @@ def linear_axis(values: Sequence[float], *, steps: int = 5, as_percent: bool = F
     step = float(f"{next(m for m in (1, 2, 5, 10) if m >= float(mantissa))}e{exponent}")
     first = math.floor(low / step)
     ticks = [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
-    labels = [f"{100 * tick:g}%" if as_percent else f"{tick:,g}" for tick in ticks]
+    labels = [f"{100 * tick:g}%" if as_percent else f"{tick:,.8g}" for tick in ticks]
     signed = [label.replace("-", "\N{MINUS SIGN}") for label in labels]
     return Axis(ticks[0], ticks[-1], list(zip(ticks, signed, strict=True)))
 
@@ -47,7 +46,7 @@ def roc(curves: Curves, threshold: float | None) -> Plot | None:
         return None
     points = {each.threshold: (1 - each.specificity, each.sensitivity) for each in curves.roc}
     marked = None if threshold is None else points.get(threshold)
-    return Plot(curves.name, linear_axis([0, 1], as_percent=True), [(0, 0), *points.values(), (1, 1)], marked)
+    return Plot(linear_axis([0, 1], as_percent=True), [(0, 0), *points.values(), (1, 1)], marked)
 
 
 def calibration(curves: Curves, *, of_classes: bool) -> Plot | None:
@@ -55,4 +54,5 @@ def calibration(curves: Curves, *, of_classes: bool) -> Plot | None:
         return None
     points = [(each.predicted, each.observed) for each in curves.calibration]
     values = [value for point in points for value in point] + [0.0] * of_classes
-    return Plot(curves.name, linear_axis(values, as_percent=of_classes), points)
+    steps = 5 if max(map(abs, values)) < 1e4 else 3
+    return Plot(linear_axis(values, steps=steps, as_percent=of_classes), points)

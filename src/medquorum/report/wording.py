@@ -100,7 +100,9 @@ def _metric(key: str, value: float) -> str:
         return percent(value)
     if key in _IN_UNITS or abs(value) >= 100:
         return number(value)
-    return f"{value:.3f}".replace("-", "\N{MINUS SIGN}")
+    return (">0.999" if 0.9995 <= value < 1 and key != "observed_expected" else f"{value:.3f}").replace(
+        "-", "\N{MINUS SIGN}"
+    )
 
 
 def headline(results: Results) -> str:
@@ -111,7 +113,7 @@ def headline(results: Results) -> str:
     start, lead = f"In {count(held_out, 'held-out patient')}, the joint model", figures(results)[0]
     shown = f"{lead.name} {lead.value}" + (f", 95% interval {lead.interval}" if lead.interval else "")
     if "rmse" in metrics:
-        miss = f"predicts {results.label} with a mean error of {number(metrics['mae'])}"
+        miss = f"predicts {results.label} with a mean absolute error of {number(metrics['mae'])}"
         explained = metrics.get("r2", 0)
         if explained <= 0:
             return f"{start} {miss}, and does no better than predicting the mean."
