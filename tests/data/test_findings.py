@@ -29,6 +29,7 @@ def findings(columns, **options):
         ("a", pd.date_range("2020-01-01", periods=200), "dates"),
         ("a", ["03/04/2021", "3 Apr 2021"] * 100, "dates"),
         ("birth_date", RANDOM.integers(20000, 30000, 200), "date"),
+        ("Hospital", "St Mary", "name of the site"),
         ("age", np.sort(RANDOM.integers(20, 90, 200)), "measurement"),
         ("platelets", RANDOM.integers(50_000, 450_000, 200), "measurement"),
         ("admission_type_id", RANDOM.integers(1, 9, 200), "measurement"),
@@ -62,3 +63,7 @@ def test_all_problems_are_listed_with_what_would_be_named():
 
 def test_a_site_without_cases_is_warned():
     assert "No row here is a case" in findings({"a": Y * 2.5}, positive="dead").warnings[0]
+
+
+def test_a_constant_measurement_may_be_a_missing_code():
+    assert '"chol" is always 0 here' in findings({"chol": 0}).warnings[0]

@@ -335,3 +335,16 @@ def test_diabetes_keeps_its_codes_and_loses_its_identifier(public_data):
     assert (site.totals.patients, site.totals.outcome_counts) == (71_518, [90_409, 11_357])
     assert {"A1Cresult=None", "diag_1=V57", "diag_1=428", "race missing"} <= set(names(site))
     assert "encounter_id" not in names(site)
+
+
+def test_an_outvoted_site_still_keeps_what_it_takes_for_identifiers():
+    frames, opened = hospitals([150] * 5), []
+    frames["a"]["ward"] = [f"quill{n // 6}" for n in range(150)]
+    assert "ward=other" in names(run(frames, opened=opened)["a"])
+    assert "quill" not in repr(opened)
+
+
+def test_the_column_that_names_the_sites_may_be_excluded_too():
+    pooled = pd.concat(hospitals(), names=["unit", None])
+    sites = cut.by_column(read_table(pooled), "unit", DataOptions("y", exclude=["unit"]))
+    assert run(sites, exclude=["unit"])["a"].schema == run(hospitals())["a"].schema

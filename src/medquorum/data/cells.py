@@ -1,5 +1,6 @@
 """What a cell means: a number, a level or nothing. Each distinct text of a column is read once."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -86,37 +87,51 @@ class Cells:
         return np.where(np.isnan(first), second, first) + 0.0  # adding zero turns -0.0 into 0.0
 
     @cached_property
-    def spellings(self) -> pl.Series:
+    def spellings(self) -> list[str]:
         """Each text as a level is shown: a number in its shortest form, a word as it was written."""
-        plain = (np.abs(self.numbers) < WHOLE_DIGITS) & ~self.doubtful
-        if not plain.any():
-            return self.texts
-        shortest = pl.Series(self.numbers).cast(pl.String).str.strip_suffix(".0")
-        return shortest.zip_with(pl.Series(plain), self.texts)
+        spellings, plain = self.texts, (np.abs(self.numbers) < WHOLE_DIGITS) & ~self.doubtful
+        if plain.any():
+            shortest = pl.Series(self.numbers).cast(pl.String).str.strip_suffix(".0")
+            spellings = shortest.zip_with(pl.Series(plain), spellings)
+        return spellings.to_list()
 
     @cached_property
-    def keys(self) -> pl.Series:
-        """Equal for all spellings of one level."""
-        return self.spellings.str.to_lowercase().replace(FLAGS)
+    def keys(self) -> list[str]:
+        """Equal for all spellings of one level. A list, since polars is slow to start on a few values."""
+        return [FLAGS.get(key, key) for key in map(str.lower, self.spellings)]
 
     @cached_property
     def blank(self) -> Mask:
+        codes = keys_of(self.missing_codes)
+        if not codes and not np.isnan(self.numbers).any():
+            return np.zeros(len(self.texts), dtype=bool)
         # Beside "+", a dash is a negative finding.
-        dashes = [] if (self.texts == "+").any() else DASHES
-        return self.among([*BLANKS, *dashes, *keys_of(self.missing_codes)])
+        return self.among([*BLANKS, *([] if "+" in self.keys else DASHES), *codes])
 
     @property
     def present(self) -> Mask:
         """For each row, whether it has a value."""
         return ~self.blank[self.codes]
 
-    def among(self, keys: list[str]) -> Mask:
-        return self.keys.is_in(keys).to_numpy()
+    @cached_property
+    def is_flag(self) -> bool:
+        """Whether all values are 0 and 1, or words for them."""
+        numbers = self.numbers[~self.blank]
+        if ((numbers < 0) | (numbers > 1)).any():
+            return False
+        return bool((self.among(["0", "1"]) | self.blank).all())
+
+    def among(self, keys: Iterable[str]) -> Mask:
+        return np.fromiter(map(set(keys).__contains__, self.keys), dtype=bool)
+
+    def matching(self, pattern: re.Pattern[str]) -> Mask:
+        return np.fromiter((pattern.fullmatch(key) is not None for key in self.keys), dtype=bool)
 
     def positions(self, keys: list[str]) -> Ints:
         """For each row, the place of its level among `keys`: len(keys) for any other, one more if blank."""
-        places = self.keys.cast(pl.Enum(keys), strict=False).to_physical().cast(pl.Int64).fill_null(len(keys))
-        return np.where(self.blank, len(keys) + 1, places.to_numpy())[self.codes]
+        place = {key: number for number, key in enumerate(keys)}
+        places = np.fromiter((place.get(key, len(keys)) for key in self.keys), dtype=np.int64)
+        return np.where(self.blank, len(keys) + 1, places)[self.codes]
 
     def ranks(self) -> Ints:
         """For each row, a number from 0 up that is equal for equal levels, whatever the rows' order."""
@@ -124,7 +139,7 @@ class Cells:
 
     @cached_property
     def key_ranks(self) -> Ints:
-        return self.keys.rank("dense").to_numpy().astype(np.int64) - 1
+        return pl.Series(self.keys, dtype=pl.String).rank("dense").to_numpy().astype(np.int64) - 1
 
 
 def _used(codes: NDArray[np.uint32]) -> tuple[Ints, Ints]:

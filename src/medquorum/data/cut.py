@@ -32,9 +32,12 @@ def by_column(table: Table, column: str, options: DataOptions) -> dict[str, Tabl
             f'{table.name}: "{column}" has {len(firsts):,} values, and a study has at most {MAX_SITES:,} '
             "sites. Cut by the column that names the hospital."
         )
-    names = cells.spellings.gather(cells.codes[firsts]).to_list()
+    names = [cells.spellings[code] for code in cells.codes[firsts].tolist()]
     rest = {other: cells for other, cells in table.columns.items() if other != key}
-    return _parts(replace(table, columns=rest), site, names)
+    # A study that mentions the column must still find it.
+    mentioned = {own_keys.get(fold(name)) for names in options.mentioned.values() for name in names}
+    blanks = [table.columns[key].name] if key in mentioned else []
+    return _parts(replace(table, columns=rest).with_blank(blanks), site, names)
 
 
 def evenly(

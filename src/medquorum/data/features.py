@@ -29,7 +29,7 @@ def choose(offers: dict[str, Offer], options: DataOptions) -> Choice:
         headings = {site: offer.candidates[key] for site, offer in offers.items() if key in offer.candidates}
         filled = {site: heading for site, heading in headings.items() if heading.kind != "empty"}
         name = spelled.get(key) or usual(heading.name for heading in headings.values())
-        wanted = options.features is not None or key in categorical
+        wanted = options.asks_for(key)
         if not wanted and (doubt := _doubt(list(filled.values()))):
             choice.left_out[name] = doubt
         elif not wanted and 2 * len(headings) <= len(offers):

@@ -53,7 +53,13 @@ def inspect(table: Table, options: DataOptions, outcome: Outcome) -> Findings:
     values: dict[str, Floats | None] = dict.fromkeys(choice.categorical)
     for name in choice.measured:
         with _noting(found):
-            values[name] = cohort.table.numbers(cohort.cells(name), AS_CATEGORY)
+            values[name] = numbers = cohort.table.numbers(cohort.cells(name), AS_CATEGORY)
+            seen = numbers[~np.isnan(numbers)]
+            if len(seen) >= signs.UNIT_ROWS and seen.min() == seen.max():
+                found.warnings.append(
+                    f'"{name}" is always {seen[0]:g} here. If that stands for a missing value, list it under '
+                    "data.missing_codes."
+                )
     with _noting(found):
         labels.times(cohort.table, options)
     with _noting(found):

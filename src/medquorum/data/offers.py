@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -41,14 +42,15 @@ def offer(table: Table, options: DataOptions) -> Offer:
     mentioned = {fold(name) for names in options.mentioned.values() for name in names}
     return Offer(
         kind_of(table.columns[fold(options.label)]),
-        {key: _heading(table.columns[key]) for key in keys},
+        {key: _heading(table.columns[key], options.asks_for(key)) for key in keys},
         sorted(mentioned & table.columns.keys()),
     )
 
 
-def _heading(cells: Cells) -> Heading:
+def _heading(cells: Cells, asked_for: bool) -> Heading:
     kind = kind_of(cells)
-    return Heading(cells.name, kind, doubt_about(cells, kind), int(cells.present.sum()) >= JUDGED_FROM)
+    doubt = None if asked_for else doubt_about(cells, kind)
+    return Heading(cells.name, kind, doubt, int(cells.present.sum()) >= JUDGED_FROM)
 
 
 def common_levels(cells: Cells, patient: Ints, min_cell: int) -> Levels:
@@ -57,9 +59,8 @@ def common_levels(cells: Cells, patient: Ints, min_cell: int) -> Levels:
     common = count_patients(ranks[cells.codes], len(ranks), patient)[ranks] >= min_cell
     texts = np.flatnonzero(common & ~cells.blank)
     rows = np.bincount(cells.codes, minlength=len(ranks))
-    rarest_first = pl.Series(texts[np.argsort(rows[texts], kind="stable")])
-    levels = zip(cells.keys.gather(rarest_first), cells.spellings.gather(rarest_first), strict=True)
-    return dict(sorted(dict(levels).items()))
+    rarest_first = texts[np.argsort(rows[texts], kind="stable")].tolist()
+    return dict(sorted({cells.keys[text]: cells.spellings[text] for text in rarest_first}.items()))
 
 
 def usual(spellings: Iterable[str]) -> str:
@@ -69,20 +70,17 @@ def usual(spellings: Iterable[str]) -> str:
 
 def merge_levels(offers: Iterable[Levels]) -> Levels:
     """Every level that some site named: numbers in their order, words in the alphabet's."""
-    spellings: dict[str, list[str]] = {}
-    for levels in offers:
-        for key, spelling in levels.items():
-            spellings.setdefault(key, []).append(spelling)
-    merged = {key: usual(each) for key, each in spellings.items()}
+    sites = Counter(chain.from_iterable(levels.items() for levels in offers))
+    merged = dict(sorted(sorted(sites, reverse=True), key=sites.__getitem__))  # the usual spelling comes last
     numbers = pl.Series(list(merged), dtype=pl.String).cast(pl.Float64, strict=False)
     if not numbers.null_count():
         return {key: merged[key] for _, key in sorted(zip(numbers, merged, strict=True))}
-    return dict(sorted(merged.items(), key=lambda level: level[1].lower()))
+    return dict(sorted(merged.items(), key=lambda level: (level[1].lower(), level[0])))
 
 
 def strangers(offers: dict[str, Levels]) -> list[str]:
     """The sites that name several levels, none of which any other site names."""
-    times = Counter(key for levels in offers.values() for key in levels)
+    times = Counter(chain.from_iterable(offers.values()))
     return [
         site
         for site, levels in offers.items()

@@ -60,6 +60,10 @@ class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         roles = {"label": self.label, "time": self.time, "patient": self.patient, "split": self.split}
         return {role: name for role, name in roles.items() if name is not None}
 
+    def asks_for(self, column: str) -> bool:
+        """Whether the study names the column as a feature, which overrules how it looks."""
+        return fold(column) in map(fold, self.features or self.categorical)
+
     @property
     def cases(self) -> list[Value]:
         if self.positive is None:

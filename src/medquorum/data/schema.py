@@ -58,7 +58,7 @@ class Schema(msgspec.Struct, frozen=True):
         """A row of terms for each row of a new table. `warn` hears of values that the study never met."""
         table = table.as_studied(self.rename, self.missing_codes, self.decimal)
         for column in self.columns:
-            table.column(column, "the model needs")
+            table.column(column, "the model needs", "Rename or add it")
         x = self.design(table, np.arange(len(table)), fix="")
         indicated = {term.column for term in self.terms if term.kind == "missing"}
         for column in self.columns:

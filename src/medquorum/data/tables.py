@@ -78,17 +78,14 @@ class Table:
             )
         return replace(self, columns=columns)
 
-    def column(self, name: str, why: str) -> Cells:
+    def column(self, name: str, why: str, fix: str = "Rename it, or map it under [data.rename]") -> Cells:
         if fold(name) in self.columns:
             return self.columns[fold(name)]
         near = difflib.get_close_matches(fold(name), self.columns, cutoff=0.5, n=1)
         shown = near or list(self.columns)[:8]
         has = ", ".join(quoted(self.columns[key].name) for key in shown)
         more = " and more" if not near and len(shown) < len(self.columns) else ""
-        raise InputError(
-            f'{self.name} has no column "{name}", which {why}.\n'
-            f"It has {has}{more}. Rename it, or map it under [data.rename]."
-        )
+        raise InputError(f'{self.name} has no column "{name}", which {why}.\nIt has {has}{more}. {fix}.')
 
     def refuse(self, cells: Cells, rows: Mask, problem: str) -> None:
         """Stop at the first of `rows`, if there is one. The message holds a value: it is for this site."""
@@ -104,7 +101,7 @@ class Table:
     def numbers(self, cells: Cells, fix: str = "") -> Floats:
         """A column's values, NaN where missing."""
         numbers = cells.numbers
-        if np.isnan(numbers[~cells.blank]).any() and (cells.among(["0", "1"]) | cells.blank).all():
+        if np.isnan(numbers[~cells.blank]).any() and cells.is_flag:
             numbers = cells.among(["1"]).astype(np.float64)
         faults = {
             f"is not a number.\nCorrect it{fix}, or list it under data.missing_codes.": np.isnan(numbers),

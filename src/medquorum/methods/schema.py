@@ -16,7 +16,7 @@ from medquorum.data import features, labels, signs
 from medquorum.data.cells import Floats
 from medquorum.data.cohort import Cohort
 from medquorum.data.offers import Levels, Offer, listed, merge_levels, offer, strangers
-from medquorum.data.options import DataOptions, Outcome
+from medquorum.data.options import DataOptions, Outcome, fold
 from medquorum.data.schema import AS_CATEGORY, Schema
 from medquorum.data.splits import TEST, TRAIN, VAL, count_patients, split_rows
 from medquorum.data.tables import Table, quoted
@@ -160,7 +160,9 @@ async def _agree_levels(
     """The levels of each category, and of the label."""
     options = cohort.options
     label = options.label
-    own = {name: cohort.levels(name) for name in names}
+    doubted = {key for key, heading in offers[sites.name].candidates.items() if heading.doubt}
+    # A site that takes a column for an identifier names none of it, even if it was outvoted.
+    own = {name: {} if fold(name) in doubted else cohort.levels(name) for name in names}
     own[label] = cohort.levels(label) if labels.names_levels(options, outcome) else {}
     named = await sites.gather(own, dict[str, Levels], "category levels that several patients share")
     by_column = {name: {site: levels[name] for site, levels in named.items()} for name in own}
