@@ -71,7 +71,7 @@ def test_a_site_misses_just_the_rounds_named(command, averaging, files):
     finished = command("simulate", averaging, *files, *drops, "--out", "run")
     assert [each["round"] for each in results()["rounds"] if "north" not in each["accepted"]] == [1, 3, 4]
     assert "north, in 3 of 5 rounds" in finished.out
-    assert "Reading" in finished.err
+    assert "reading" in finished.err
     command("verify", "run")
 
 
@@ -105,7 +105,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(command, averaging, files)
         # A test run that was started in the background inherits an ignored SIGINT.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        next(line for line in process.stderr if not line.startswith("Reading"))
+        next(line for line in process.stderr if not line.startswith("reading"))
         process.send_signal(signal.SIGINT)
         err = process.stderr.read()
     assert process.returncode == 130
@@ -138,6 +138,12 @@ def test_bad_options_are_refused_before_any_file_is_read(command, averaging, opt
     absent = ["north.csv", "south.csv", "east.csv"]
     assert words in command("simulate", averaging, *absent, *options.split(), "--out", "run", status=2).err
     assert not Path("run").exists()
+
+
+def test_an_exact_fit_waits_out_an_absence_and_says_so(command, study, files, run):
+    finished = command("simulate", study, *files[:4], "--drop", "north@2", "--out", "run")
+    assert "waits for all its sites" in finished.err
+    assert results()["coefficients"] == results(run)["coefficients"]
 
 
 def test_masking_with_two_sites_is_refused_before_any_file_is_read(command, study):

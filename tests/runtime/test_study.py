@@ -112,6 +112,7 @@ def test_what_this_version_lacks_is_refused_and_never_ignored(file, extra):
     ("extra", "sites", "words"),
     [
         ("", 1, "more than one site"),
+        ("", 129, "at most 128 sites"),
         ("", 2, "at least three sites"),
         ('[training]\nstrategy = "fedavg"\n[aggregation]\nscreen = "median"', 5, "masking hides"),
         ('[aggregation]\nscreen = "median"\nprotection = "open"', 5, "an exact fit has none"),

@@ -18,7 +18,7 @@ def register(commands: Commands) -> None:
         "--fingerprint",
         action="append",
         default=[],
-        metavar="HEX",
+        metavar="[SITE=]HEX",
         help="fail unless a member has this key fingerprint; may repeat",
     )
     verify.add_argument("--head", metavar="HEX", help="fail unless the ledger ends in this hash")
@@ -28,7 +28,7 @@ def register(commands: Commands) -> None:
         "ledger", help="search the ledger", description="List a run's entries, oldest first."
     )
     ledger.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
-    ledger.add_argument("--site", metavar="S", help="only this site's entries")
+    ledger.add_argument("--site", metavar="S", help="only this site's entries, and verdicts that left it out")
     ledger.add_argument("--round", type=counting, metavar="R", help="only this round's entries")
     ledger.add_argument("--json", action="store_true", help="print a JSON list, with an entry on each line")
     ledger.set_defaults(run=_ledger)

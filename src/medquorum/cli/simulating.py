@@ -3,14 +3,11 @@
 import argparse
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from medquorum.cli.terminal import Commands, aligned, counting, progress, say, section
+from medquorum.cli.terminal import Commands, aligned, counting, say, section, ticker
 from medquorum.errors import InputError
-
-if TYPE_CHECKING:
-    from medquorum.runtime.simulation import Run
 
 
 def register(commands: Commands) -> None:
@@ -90,6 +87,7 @@ def _drop(text: str) -> tuple[str, range]:
 
 def _simulate(args: argparse.Namespace) -> None:
     from medquorum.cli.summary import summarise
+    from medquorum.runtime.launch import simulate
 
     attacks: dict[str, str] = {}
     for site, kind in args.attack:
@@ -98,24 +96,25 @@ def _simulate(args: argparse.Namespace) -> None:
     drops: dict[str, set[int]] = {}
     for site, rounds in args.drop:
         drops.setdefault(site, set()).update(rounds)
-    summarise(_launch(args, attacks, drops))
+    with ticker() as progress:
+        sites = _sites(args)
+        run = simulate(args.study, sites, out=args.out, attacks=attacks, drops=drops, progress=progress)
+    summarise(run)
 
 
-def _launch(args: argparse.Namespace, attacks: dict[str, str], drops: dict[str, set[int]]) -> "Run":
-    from medquorum.runtime.launch import cut_into_sites, named_by_stem, simulate
+def _sites(args: argparse.Namespace) -> Mapping[str, object]:
+    from medquorum.runtime.launch import cut_into_sites, named_by_stem
 
     if args.skew is not None and args.sites is None:
         raise InputError("--skew says how --sites cuts a file.\nAdd --sites N, or leave it out.")
     if args.sites is None and args.split_by is None:
-        sites = named_by_stem(args.data)
-        return simulate(args.study, sites, out=args.out, attacks=attacks, drops=drops, progress=progress)
+        return named_by_stem(args.data)
     if len(args.data) > 1:
         raise InputError(
             f"--sites and --split-by cut one file, and {len(args.data)} are named.\n"
             "Name one, or leave the option out to make each file a site."
         )
-    tables = cut_into_sites(args.study, args.data[0], args.sites or args.split_by, args.skew)
-    return simulate(args.study, tables, out=args.out, attacks=attacks, drops=drops, progress=progress)
+    return cut_into_sites(args.study, args.data[0], args.sites or args.split_by, args.skew)
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -125,7 +124,8 @@ def _demo(args: argparse.Namespace) -> None:
     if args.write_data:
         say(*map(str, demo.write_hospitals(args.write_data)))
         return
-    shown = demo.run_demo(args.out or demo.fresh_folder(), progress)
+    with ticker() as progress:
+        shown = demo.run_demo(args.out or demo.fresh_folder(), progress)
     results = shown.screened.results
     say(
         "",

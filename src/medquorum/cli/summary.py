@@ -56,19 +56,16 @@ def _metrics(results: Results) -> list[str]:
 
 
 def _coefficients(results: Results) -> list[str]:
-    shown = wording.ratio if results.ratio_name else wording.number
     rows = []
     for term, each in results.coefficients.items():
-        value, low, high = (
-            (each.ratio, each.ratio_low, each.ratio_high)
-            if results.ratio_name
-            else (each.estimate, each.low, each.high)
-        )
-        # An intercept has no ratio, and neither has a separated term.
-        if value is not None:
-            interval = "" if low is None else f"{shown(low)} to {shown(high)}"
-            p_value = "" if each.p_value is None else wording.p_value(each.p_value)
-            rows.append((term, shown(value), interval, p_value))
+        if not results.ratio_name:
+            value, low, high = map(wording.number, (each.estimate, each.low, each.high))
+        elif each.ratio is not None:
+            value, low, high = wording.ratios(each.ratio, each.ratio_low, each.ratio_high)
+        else:  # An intercept has no ratio, and neither has a separated term.
+            continue
+        interval = "" if each.low is None else f"{low} to {high}"
+        rows.append((term, value, interval, "" if each.p_value is None else wording.p_value(each.p_value)))
     if not rows:
         return []
     titles = ("", results.ratio_name or "estimate", "95% interval", "p")

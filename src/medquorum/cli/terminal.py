@@ -1,9 +1,11 @@
 """What reaches the terminal. Names come from files and from other sites, so all of it is escaped here."""
 
 import argparse
+import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeAlias
 
 from medquorum.errors import InputError
@@ -25,6 +27,30 @@ def say(*lines: str) -> None:
 
 def progress(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def ticker() -> Iterator[Callable[[str], None]]:
+    """Progress of long work: one line that rewrites itself on a terminal, and a line a step in a log."""
+    if not sys.stderr.isatty():
+        yield progress
+        return
+
+    def rewrite(line: str) -> None:
+        width = shutil.get_terminal_size().columns - 1
+        print(f"\r{printable(line):{width}.{width}}\r", end="", file=sys.stderr, flush=True)
+
+    def show(line: str) -> None:
+        if line.startswith("warning: "):
+            rewrite("")
+            progress(line)
+        else:
+            rewrite(line)
+
+    try:
+        yield show
+    finally:
+        rewrite("")
 
 
 def complain(message: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from medquorum.collective.robust import COORDINATE_RULES
+from medquorum.collective.roster import MAX_SITES
 from medquorum.errors import InputError
 from medquorum.models.options import ModelOptions
 from medquorum.runtime.study import Study, StudySource, origin, read_study
@@ -27,6 +28,10 @@ def _rules(study: Study, sites: int | None) -> Iterator[tuple[bool, str]]:
         sites == 1,
         "a study needs more than one site.\n"
         "Give a file for each site, or cut one with --sites or --split-by.",
+    )
+    yield (
+        (sites or 0) > MAX_SITES,
+        f"a study has at most {MAX_SITES} sites, and this one would have {sites}.\nMerge some of them.",
     )
     yield (
         masked and sites == 2,

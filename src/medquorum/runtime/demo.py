@@ -94,7 +94,7 @@ def run_demo(out: Path, progress: Callable[[str], None]) -> Demo:
     """The same attack with the screen and without. Only the first run is kept."""
     sites, attacks = hospitals(), {POISONED: ATTACK}
     screened = simulate(_STUDY, sites, out=out, attacks=attacks, progress=progress)
-    progress("Once more, with the screen turned off")
+    progress("once more, with the screen turned off")
     with tempfile.TemporaryDirectory() as scratch:
         study = _STUDY | {"aggregation": {"screen": "none"}}
         unscreened = simulate(study, sites, out=Path(scratch, "run"), attacks=attacks)

@@ -1,6 +1,7 @@
 """From what a user has at hand to a simulation. Every check that needs no data comes before any is read."""
 
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
@@ -47,6 +48,11 @@ def simulate(
     checked = usable_study(study, len(sites))
     sources = tidy_names(sites)
     attacks, drops = checked_faults(checked, sources, attacks or {}, drops or {})
+    if drops and checked.exact:
+        (progress or warnings.warn)(
+            "warning: an exact fit waits for all its sites, so an absence changes nothing. "
+            'To rehearse one, set strategy = "fedavg" under [training].'
+        )
     tables = {site: _read(site, source, progress) for site, source in sources.items()}
     return simulate_sites(checked, tables, Path(out), attacks=attacks, drops=drops, progress=progress)
 
@@ -57,7 +63,7 @@ def _read(site: str, source: object, progress: Callable[[str], None] | None) -> 
     if not isinstance(source, str | PathLike):
         return read_table(source, f"{site}'s table")
     if progress:
-        progress(f"Reading {source}")
+        progress(f"reading {source}")
     return read_table(source)
 
 
@@ -104,7 +110,7 @@ def tidy_names(sites: Mapping[str, T]) -> dict[str, T]:
 def checked_faults(
     study: Study, sites: Collection[str], attacks: Mapping[str, str], drops: Mapping[str, Collection[int]]
 ) -> tuple[dict[str, str], dict[str, Collection[int]]]:
-    """The faults to rehearse, by the sites' tidy names. One that would not happen is refused."""
+    """The faults to rehearse, by the sites' tidy names."""
     for kind in attacks.values():
         _require(kind, KINDS, "attack")
     check(attacks, exact=study.exact)

@@ -78,7 +78,7 @@ def _likely_label(columns: list[Cells]) -> Cells:
 
 
 def _count(cells: Cells) -> int:
-    return cells.keys.filter(~cells.blank).n_unique()
+    return len(np.unique(cells.key_ranks[~cells.blank]))
 
 
 def _numeric(cells: Cells) -> bool:
@@ -89,12 +89,12 @@ def _whole(cells: Cells) -> bool:
     return bool((cells.numbers[~cells.blank] % 1 == 0).all())
 
 
-def _common_values(cells: Cells, least: int) -> list[object]:
+def _common_values(cells: Cells, least: int) -> list[int] | list[str]:
     _, firsts, counts = np.unique(cells.ranks(), return_index=True, return_counts=True)
     common = cells.codes[firsts[(counts >= least) & cells.present[firsts]]]
     if _whole(cells):
         return sorted(int(number) for number in cells.numbers[common])
-    return cells.spellings.gather(common).to_list()
+    return [cells.spellings[code] for code in common]
 
 
 def _toml(value: object) -> str:
