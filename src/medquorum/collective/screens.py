@@ -23,8 +23,8 @@ TOLERANCE = 1.2
 
 SMALLEST_BOUND, LARGEST_BOUND = 2.0**-30, 2.0**30
 
-LEAST_AGREEMENT = 0.1
-"""The mean cosine within the majority, below which a round says nothing about who opposes it."""
+FAINT = 0.1
+"""A mean cosine within the majority that says nothing about who opposes it."""
 
 RELAPSE = 1.4
 """How far above their shortest the updates must grow before the model counts as getting worse."""
@@ -49,6 +49,8 @@ class Evidence:
     """f: how many of the study's sites may be faulty."""
     spare: int
     """How many of `sites` can be left out before the round must be skipped."""
+    size: int = 2**20
+    """How many values an update has. Short updates agree more often by chance."""
 
     @cached_property
     def lengths(self) -> Floats:
@@ -100,13 +102,13 @@ class Memory:
         rounds, shortest = self.rounds + 1, min(self.shortest, now.typical)
         agreement, stances = _stances(now)
         relapse = min(max(4 * (now.typical / shortest - RELAPSE), 0), 2)
-        clarity = max(agreement - LEAST_AGREEMENT, 0) * now.typical
+        clarity = max(agreement - _chance(now), 0) * now.typical
         weight = clarity * clarity * (1 / rounds**3 + relapse)
         votes = dict(self.votes)
         for site, stance in zip(now.sites, stances.tolist(), strict=True):
             votes[site] = votes.get(site, 0.0) + weight * stance
         # The benefit of the doubt: without it, one faint round would settle a study that never had a clear one.
-        doubt = LEAST_AGREEMENT * now.typical
+        doubt = FAINT * now.typical
         return Memory(rounds, shortest, votes, (self.total or doubt * doubt) + weight)
 
 
@@ -169,8 +171,8 @@ def auto(now: Evidence, past: Memory) -> dict[str, str]:
 
 def _copies(now: Evidence) -> dict[str, str]:
     """Different patients never give the same update, but a few colluding sites may well send one."""
-    if not np.any((np.abs(now.cosines) < 1 - NEGLIGIBLE) & (now.cosines != 0)):
-        return {}  # With one parameter, honest updates do coincide.
+    if now.size <= 2:
+        return {}  # With one term, honest updates do coincide.
     same = (now.distances < NEGLIGIBLE * np.median(now.distances)) & (now.lengths > 0)
     copies = {}
     for site, row in zip(now.sites, same, strict=True):
@@ -178,6 +180,15 @@ def _copies(now: Evidence) -> dict[str, str]:
         if 0 < len(others) < now.faults:
             copies[site] = f"its update was the same as that of {others[0]}"
     return copies
+
+
+def _chance(now: Evidence) -> float:
+    """The agreement that the majority might reach if its updates were noise.
+
+    That is two standard deviations of a mean cosine, and a little for having been picked to agree.
+    """
+    pairs = math.comb(len(now.sites) - now.faults, 2)
+    return min(max(2 / math.sqrt(now.size * pairs) + 1 / now.size, FAINT), 1 - FAINT)
 
 
 def _stances(now: Evidence) -> tuple[float, Floats]:
@@ -192,7 +203,7 @@ def _stances(now: Evidence) -> tuple[float, Floats]:
     size = count - now.faults
     means = row_sums(cosines * majority) / (size - majority)
     agreement = math.fsum(means * majority) / size
-    stances = np.clip(means / math.sqrt(max(agreement, LEAST_AGREEMENT)), -1, 1)
+    stances = np.clip(means / math.sqrt(max(agreement, FAINT)), -1, 1)
     # A small site points anywhere by chance, and could do little harm, so its opposition counts for less.
     pull = np.minimum(count * now.weights * now.lengths / now.typical, 1)
     return agreement, np.where(stances < 0, stances * np.sqrt(pull), stances)

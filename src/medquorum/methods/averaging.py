@@ -114,8 +114,17 @@ async def _agree_on_units(sites: Sites, prepared: Prepared, model: ModelOptions)
     # Over all rows, like the schema's own sums: a second set of rows would open the difference.
     x, totals = prepared.rows.x, prepared.totals
     count, sums, squares = await sites.sum([len(x), x.sum(axis=0), np.einsum("ij,ij->j", x, x)], "term means")
-    outcome = np.array(totals.outcome_counts) / totals.rows if prepared.schema.classes else [totals.outcome_mean]
-    units = Units.of(model, sums / count, squares / count, np.array(outcome), totals.outcome_scale)
+    outcome = (
+        np.array(totals.outcome_counts) / totals.rows if prepared.schema.classes else [totals.outcome_mean]
+    )
+    units = Units.of(
+        model,
+        sums / count,
+        squares / count,
+        np.array(outcome),
+        totals.outcome_scale,
+        totals.split_patients[0],
+    )
     return Units.unpack(await sites.agree(units.pack(), UNITS_TOPIC), len(units.origin))
 
 

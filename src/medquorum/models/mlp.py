@@ -25,8 +25,8 @@ else does, and at full strength that difference would hide whether they agree on
 HIDDEN_CENTRE = 0.4
 """The mean of a rectified standard normal."""
 
-HIDDEN_DECAY = 0.01
-"""The ridge penalty of a network with hidden layers."""
+HIDDEN_DECAY = 20.0
+"""A network's ridge penalty on the summed loss, so that it matters less the more patients there are."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Network:
 
     @property
     def _decay(self) -> float:
-        return HIDDEN_DECAY if self._hidden else 0.0
+        return HIDDEN_DECAY / self.units.patients if self._hidden else 0.0
 
     def _shapes(self) -> list[tuple[int, int]]:
         return list(pairwise((len(self.units.centre), *self._hidden, len(self.units.origin))))
@@ -114,7 +114,7 @@ class Network:
 
     def _standard(self, depth: int) -> tuple[Floats, Floats | float]:
         if depth:
-            return np.full(self._hidden[depth - 1], HIDDEN_CENTRE), HIDDEN_SCALE
+            return np.full(self._hidden[depth - 1], HIDDEN_CENTRE), 1.0
         return self.units.centre, self.units.scale
 
     def _layers(
@@ -136,9 +136,6 @@ class Network:
         divisor = len(rows) * self.units.curvature
         penalty = self._ridge * np.square(layers[0][0]).sum() + self._decay * (parameters @ parameters)
         return total / divisor + float(penalty) / 2, slopes / divisor
-
-
-HIDDEN_SCALE = 1.0
 
 
 def _forward(layers: Sequence[tuple[Floats, Floats]], x: Floats) -> list[Floats]:

@@ -26,10 +26,17 @@ class Units:
     """A square matrix, from standard outputs to scores."""
     curvature: float
     """What the loss is divided by."""
+    patients: float
 
     @classmethod
     def of(
-        cls, model: ModelOptions, means: Floats, squares: Floats, outcome: Floats, deviation: float
+        cls,
+        model: ModelOptions,
+        means: Floats,
+        squares: Floats,
+        outcome: Floats,
+        deviation: float,
+        patients: int,
     ) -> Self:
         """From the terms' means and mean squares, and the outcome's mean (or its classes' shares) and spread."""
         rates = np.maximum(outcome, LEAST_RATE)
@@ -44,13 +51,15 @@ class Units:
             origin, spread, curvature = np.log(rates), np.ones((1, 1)), float(rates[0])
         ridge = model.l2 * float(np.square(spread).sum()) / curvature
         scale = np.sqrt(np.maximum(squares - means**2, LEAST_VARIANCE) + ridge)
-        return cls(means, scale, origin, spread, curvature)
+        return cls(means, scale, origin, spread, curvature, patients)
 
     def pack(self) -> Floats:
-        return np.concatenate([[self.curvature], self.origin, self.spread.ravel(), self.centre, self.scale])
+        return np.concatenate(
+            [[self.curvature, self.patients], self.origin, self.spread.ravel(), self.centre, self.scale]
+        )
 
     @classmethod
     def unpack(cls, packed: Floats, outputs: int) -> Self:
-        curvature, origin, spread, terms = np.split(packed, np.cumsum([1, outputs, outputs**2]))
+        sizes, origin, spread, terms = np.split(packed, np.cumsum([2, outputs, outputs**2]))
         centre, scale = np.split(terms, 2)
-        return cls(centre, scale, origin, spread.reshape(outputs, outputs), float(curvature[0]))
+        return cls(centre, scale, origin, spread.reshape(outputs, outputs), *sizes.tolist())
