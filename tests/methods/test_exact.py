@@ -17,6 +17,8 @@ from medquorum.models.options import ModelOptions
 from medquorum.models.rows import Rows
 from tests.regressions import fit, outcomes, prepare
 
+pytestmark = pytest.mark.filterwarnings("ignore::lifelines.exceptions.ConvergenceWarning")
+
 GLMS = ["logistic", "linear", "poisson"]
 TERMS = ["x0", "x1", "x2", "x3"]
 
@@ -200,9 +202,8 @@ def test_the_training_fit_opens_nothing_of_a_term_that_it_may_not_use():
     assert found.coefficients["x2"].estimate
 
 
-@pytest.mark.parametrize("held_out", [0, 0.004])
-def test_no_training_fit_is_opened_when_few_or_none_are_held_out(held_out):
-    found, view = fit(prepare(sites_of("logistic"), "logistic", held_out=held_out), "logistic")
+def test_no_training_fit_is_opened_when_nothing_is_held_out():
+    found, view = fit(prepare(sites_of("logistic"), "logistic", held_out=0), "logistic")
     assert found.scored is None
     assert not any("training" in topic for topic, _ in view.opened)
 
@@ -307,6 +308,17 @@ def test_a_linear_outcome_may_be_in_any_unit(unit):
     sites = {site: replace(rows, y=(rows.y + 1000) * unit) for site, rows in sites_of("linear").items()}
     found, _ = fit(prepare(sites, "linear"), "linear")
     assert_equal(found, "p_value", reference(pooled(sites), "linear").pvalues)
+
+
+@pytest.mark.parametrize(("family", "site_effects"), [("logistic", "fixed"), ("linear", "none")])
+def test_many_rare_levels_equal_statsmodels(family, site_effects):
+    """Enough of them, at two of the sites, to be stored sparse."""
+    rng = np.random.default_rng(0)
+    sites = sites_of(family, (3000, 2500, 200))
+    sites = with_column(sites, lambda site, rows: np.eye(45)[rng.integers(45, size=len(rows)), 1:])
+    found, _ = fit(prepare(sites, family, clustered=True), family, site_effects=site_effects)
+    terms = [f"x{place}" for place in range(48)]
+    assert_matches(found, reference(pooled(sites), family, site_effects, clustered=True, terms=terms), terms)
 
 
 def test_a_saturated_linear_model_has_no_standard_errors():

@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 
 from medquorum.collective.sites import Floats
 
-ERROR_RATE = 0.02
-"""Shared among the sites, for each of two tests. A site is flagged only if it fails both."""
+OWN_RATE, OTHERS_RATE = 0.04, 0.004
+"""Error rates, shared among the sites, of two tests that a site must both fail to be flagged.
+
+The first allows that the site's own vector is noise, and the second that all the others' are.
+"""
 LEAST_COSINE = 0.15
 """Very large sites can differ significantly while all but at right angles. That is no reversal."""
 ALLIED = 2.5
@@ -26,7 +29,7 @@ def flag(sites: tuple[str, ...], gram: Floats) -> dict[str, str]:
     judged = lengths > 0.01
     if judged.sum() < 2:
         return {}
-    limit = -NormalDist().inv_cdf(ERROR_RATE / judged.sum())
+    limits = [-NormalDist().inv_cdf(rate / judged.sum()) for rate in (OWN_RATE, OTHERS_RATE)]
     # Within a standard normal if either site of the pair has no association.
     agreement = gram / np.maximum(np.maximum.outer(lengths, lengths), 0.01)
     np.fill_diagonal(agreement, 0)
@@ -36,26 +39,26 @@ def flag(sites: tuple[str, ...], gram: Floats) -> dict[str, str]:
         suspects = []
         for site in np.flatnonzero(judged):
             others = judged & (agreement[site] < ALLIED) & (np.arange(len(sites)) != site)
-            if _opposes(gram, site, others, limit):
-                # Both sides of a contradiction are suspects. A site has one vote whatever its size, so that
-                # a large one cannot outvote the rest. Of two sites alone, the weaker evidence loses.
-                support = float(np.tanh(agreement[site, judged]).sum())
+            # Both sides of a contradiction oppose the other. A site has one vote whatever its size, so that a
+            # large one cannot outvote the rest. Of two sites alone, the weaker evidence loses.
+            support = float(np.tanh(agreement[site, judged]).sum())
+            if support < 0 and _opposes(gram, site, others, limits):
                 suspects.append((round(support, 6), lengths[site], site, int(others.sum())))
         if not suspects:
             return reasons
         *_, site, opponents = min(suspects)
         judged[site] = False
         reasons[sites[site]] = "its outcome goes with the features the opposite way to " + (
-            f"{opponents} other sites'"
+            f"{opponents} other sites"
             if opponents > 1
             else "the only site it can be compared with, so either of the two may be at fault"
         )
 
 
-def _opposes(gram: Floats, site: np.intp, others: NDArray[np.bool_], limit: float) -> bool:
+def _opposes(gram: Floats, site: np.intp, others: NDArray[np.bool_], limits: list[float]) -> bool:
     """Whether a site points against the others' sum by more than noise on either side explains."""
     length = np.sqrt(gram[site, site])
     their_length = np.sqrt(max(gram[np.ix_(others, others)].sum(), 0))
     own_noise, their_noise = their_length, length * np.sqrt(others.sum())
-    least = max(limit * own_noise, limit * their_noise, LEAST_COSINE * length * their_length)
+    least = max(limits[0] * own_noise, limits[1] * their_noise, LEAST_COSINE * length * their_length)
     return bool(-gram[site, others].sum() > least)

@@ -9,11 +9,11 @@ import numpy as np
 from medquorum.collective.options import AggregationOptions
 from medquorum.collective.sites import Floats, Sites
 from medquorum.data.schema import Schema
-from medquorum.data.splits import TEST, TRAIN
+from medquorum.data.splits import TEST
 from medquorum.errors import AuditFailed, InputError, StudyStopped
 from medquorum.methods.exact_record import Record, finish
 from medquorum.methods.exact_regression import Regression, Solution
-from medquorum.methods.exact_screen import common_terms, screen_sites
+from medquorum.methods.exact_screen import remaining_terms, screen_sites
 from medquorum.methods.inference import Inference, infer
 from medquorum.methods.newton import Pool
 from medquorum.methods.schema import Prepared, Totals
@@ -45,7 +45,7 @@ class ExactFit:
 
 
 async def fit_exactly(
-    sites: Sites, prepared: Prepared, model: ModelOptions, aggregation: AggregationOptions, min_cell: int = 5
+    sites: Sites, prepared: Prepared, model: ModelOptions, aggregation: AggregationOptions, min_cell: int
 ) -> ExactFit:
     """The regression that the pooled rows would give."""
     schema, totals, train_terms = prepared.schema, prepared.totals, prepared.train_terms
@@ -57,23 +57,21 @@ async def fit_exactly(
     everyone = sites.names
     notes = await screen_sites(sites, whole, schema, aggregation, min_cell)
     if sites.names != everyone:
-        sides = [prepared.rows, prepared.train, prepared.rows.take(prepared.split != TRAIN)]
-        terms, in_training, held_out = await common_terms(sites, sides, schema, min_cell)
-        whole, train_terms = replace(whole, terms=terms), train_terms & in_training & held_out
+        terms, on_both_sides = await remaining_terms(sites, prepared, min_cell)
+        whole, train_terms = replace(whole, terms=terms), train_terms & on_both_sides
         if rare := [term.name for term, kept in zip(schema.terms, terms, strict=True) if not kept]:
             notes.append(
                 f"Left out, as too few patients at the remaining sites differ in it: {', '.join(rare)}."
             )
 
     start, scored, alone = _null_model(whole, totals), None, None
-    # The two fits' sums differ by those of the held-out rows, which must not be a few patients'.
-    if min(totals.split_patients[side] or 0 for side in (TRAIN, TEST)) >= max(min_cell, 1):
+    if totals.split_rows[TEST] and train_terms.any():
         training = replace(whole, rows=prepared.train, terms=train_terms)
         if len(training.rows) and len(prepared.test):
             alone = replace(training, terms=whole.terms).fit_alone(start)
         solution = await training.fit(sites, start, TRAINING_TOLERANCE, "fit on training rows")
         scored, start = training.fitted(solution.beta), _warm(solution, start)
-        del training  # It holds a copy of the rows.
+        del training  # Its likelihood holds a copy of the rows.
 
     saved, inference = await _fit_all_rows(sites, whole, schema, start, clustered=prepared.clustered)
     notes += _notes(whole, inference, clustered=prepared.clustered)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from medquorum.methods.newton import Pool, fit_by_newton
+from medquorum.models.design import Design
 from medquorum.models.families import COX, FAMILIES, POISSON, Family
 from medquorum.models.fitted import Fitted
 from medquorum.models.likelihoods import (
@@ -67,7 +68,7 @@ class Regression:
         if not self.model.l2:
             return at
         # Each site bears its own rows' share of the penalty, so none needs the pooled count.
-        return penalised(at, beta, self.model.l2 * len(self.rows) * ~self.intercepts)
+        return penalised(at, beta, np.where(self.intercepts, 0.0, self.model.l2 * len(self.rows)))
 
     async def fit(self, sites: Pool, start: Floats, tolerance: float, what: str) -> Solution:
         search = Search(start.ravel(), tolerance=tolerance, radius=first_radius(self.family))
@@ -93,11 +94,11 @@ class Regression:
         self, sites: Pool, beta: Floats, start: Floats, tolerance: float, what: str
     ) -> Floats:
         """The intercept with which the pooled predictions add up to the pooled outcomes."""
-        ones = replace(self.standard_rows, x=np.ones((len(self.rows), 1)))
-        intercept = Shared(self.family, ones, self.rows.x @ beta[:, 1:].T)
+        rows = self.standard_rows
+        intercept = Shared(self.family, rows, Design.ones(len(rows)), rows.x @ beta[:, 1:].T)
         if self.family is POISSON:
             # From a rate that is far too high, Newton's method comes down by only a factor of e a step.
-            own = [ones.y.sum(), POISSON.predict(intercept.offset).sum()]
+            own = [rows.y.sum(), POISSON.predict(intercept.offset).sum()]
             observed, expected = np.maximum(await sites.sum(own, f"{what}: outcome totals"), 1e-28)
             start = np.log([observed / expected])
         # The last step squares the error, and no standard error rests on the point before it.

@@ -5,10 +5,12 @@ import numpy as np
 from medquorum.collective.options import AggregationOptions
 from medquorum.collective.sites import Sites
 from medquorum.data.schema import Schema
+from medquorum.data.splits import TRAIN
+from medquorum.data.terms import tally_measurement
 from medquorum.errors import Flagged
 from medquorum.methods.exact_regression import Regression
+from medquorum.methods.schema import Prepared
 from medquorum.models.association import association
-from medquorum.models.rows import Rows
 from medquorum.models.search import Mask
 
 
@@ -16,10 +18,9 @@ async def screen_sites(
     sites: Sites, regression: Regression, schema: Schema, aggregation: AggregationOptions, min_cell: int
 ) -> list[str]:
     """Stop at, leave out or keep each site whose outcome contradicts the others'. Returns notes."""
-    if aggregation.screen == "none" or not schema.terms:
+    if aggregation.screen == "none":
         return []
-    rows = regression.standard_rows
-    step = association(regression.family, rows, regression.outputs, regression.terms, min_cell)
+    step = association(regression.family, regression.rows, regression.outputs, regression.terms, min_cell)
     reasons = await sites.screen(step, "first step")
     if not reasons:
         return []
@@ -36,15 +37,12 @@ async def screen_sites(
     return [f"{finding} It was left out, so the estimates describe the other sites." for finding in findings]
 
 
-async def common_terms(sites: Sites, sides: list[Rows], schema: Schema, min_cell: int) -> list[Mask]:
-    """For each set of rows, the terms that still reach `min_cell` patients, with and without, at `sites`."""
-    counts = np.zeros((len(sides), 2, len(schema.terms)))
-    for side, rows in enumerate(sides):
-        for place, term in enumerate(schema.terms):
-            raw = rows.x[:, place] * term.scale + term.centre
-            for value in (0, 1):
-                counts[side, value, place] = len(
-                    np.unique(rows.patient[np.abs(raw - value) > 1e-9 * term.scale])
-                )
-    [totals] = await sites.sum([np.minimum(counts, min_cell)], "patients per term at the remaining sites")
-    return list((totals >= min_cell).all(axis=1))
+async def remaining_terms(sites: Sites, prepared: Prepared, min_cell: int) -> tuple[Mask, Mask]:
+    """The terms in which enough patients still differ: in all, and on both sides of the split."""
+    rows, held, own = prepared.rows, prepared.split != TRAIN, []
+    for x, term in zip(rows.x.T, prepared.schema.terms, strict=True):
+        raw = np.where((x == 0) & (term.kind == "measurement"), np.nan, x * term.scale + term.centre)
+        is_code = np.abs(raw - raw.round()) < 1e-9 * term.scale
+        own.append(tally_measurement(np.where(is_code, raw.round(), raw), held, rows.patient, min_cell)[2:])
+    [counts] = await sites.sum([own], "counts of patients at the remaining sites")
+    return counts.sum(axis=2).min(axis=1) >= min_cell, counts.min(axis=(1, 2)) >= min_cell

@@ -1,9 +1,9 @@
 """Standard errors, intervals and p-values for an exact fit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import replace as with_fields
+from msgspec.structs import replace
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from medquorum.collective.sites import Floats
@@ -11,8 +11,9 @@ from medquorum.data.schema import Schema
 from medquorum.methods.exact_regression import Regression, Solution
 from medquorum.methods.newton import Pool
 from medquorum.models.coefficients import Coefficient, in_own_units, names, ratio
+from medquorum.models.design import Design
 from medquorum.models.families import COX, LINEAR
-from medquorum.models.likelihoods import Profiled, Shared, patient_scores, with_ones
+from medquorum.models.likelihoods import Profiled, Shared, patient_scores
 from medquorum.models.search import Mask
 
 TOPIC = "standard errors"
@@ -88,9 +89,7 @@ def _intercept_sums(regression: Regression, solution: Solution) -> list[Floats]:
     likelihood, rows = regression.likelihood, regression.rows
     if not isinstance(likelihood, Profiled):
         return []
-    common = Shared(
-        regression.family, replace(rows, x=with_ones(rows.x * regression.terms)), likelihood.shared.offset
-    )
+    common = Shared(regression.family, rows, Design(rows.x, regression.terms), likelihood.shared.offset)
     return [
         common.intercept_information(solution.beta.ravel()),
         likelihood.outcome_variance(solution.search.beta),
@@ -127,7 +126,7 @@ def _wald(estimates: Floats, std_errors: Floats, df: float | None) -> tuple[Floa
     statistics = -np.abs(estimates) / np.where(std_errors > 0, std_errors, np.inf)
     if df is None:
         return ndtri(0.975) * std_errors, 2 * ndtr(statistics)
-    return stdtrit(df, 0.975) * std_errors, 2 * stdtr(df, statistics)
+    return stdtrit(df, 0.975) * std_errors, 2 * stdtr(df, statistics).astype(float)
 
 
 def _completed(
@@ -136,5 +135,5 @@ def _completed(
     if not std_error:
         return Coefficient(row.estimate)
     low, high = row.estimate - margin, row.estimate + margin
-    row = with_fields(row, std_error=std_error, low=low, high=high, p_value=p_value if tested else None)
-    return row if row.ratio is None else with_fields(row, ratio_low=ratio(low), ratio_high=ratio(high))
+    row = replace(row, std_error=std_error, low=low, high=high, p_value=p_value if tested else None)
+    return row if row.ratio is None else replace(row, ratio_low=ratio(low), ratio_high=ratio(high))

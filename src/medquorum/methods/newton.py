@@ -24,15 +24,19 @@ class Pool(Protocol):
 async def fit_by_newton(
     sites: Pool, derivatives: Callable[[Floats], Derivatives], search: Search, what: str, *, is_round: bool
 ) -> Search:
-    """Take `search` to the maximum of the summed likelihoods. `what` names the fit on the ledger."""
+    """Take `search` to the maximum of the summed likelihoods. `what` names the fit on the ledger.
+
+    Sites agree on the bytes of every round's step. A side fit of a few numbers agrees only on its last.
+    """
     upper = np.tri(len(search.beta), dtype=bool).T
     while not search.done:
         own = derivatives(search.beta)
         loss, score, triangle = await sites.sum(
             [own.loss, own.score, own.information[upper]], f"{what}: score and information", is_round=is_round
         )
-        beta = search.propose(Derivatives(float(loss), score, _symmetric(triangle, upper)))
-        search.beta = await sites.agree(beta, f"{what}: next estimates")
+        search.beta = search.propose(Derivatives(float(loss), score, _symmetric(triangle, upper)))
+        if is_round or search.done:
+            search.beta = await sites.agree(search.beta, f"{what}: next estimates")
     if not search.converged:
         raise StudyStopped(
             f"The {what} did not converge in {MAX_STEPS} steps. Look for features that all but give the "

@@ -1,8 +1,10 @@
 """How the outcome goes with each term at one site: what it brings to an exact fit's screened first step."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from medquorum.models.families import COX, Family
+from medquorum.models.families import COX, LINEAR, LOGISTIC, Family
 from medquorum.models.likelihoods import likelihood_of, patient_scores
 from medquorum.models.rows import Floats, Rows
 from medquorum.models.search import Mask
@@ -19,11 +21,21 @@ def association(family: Family, rows: Rows, outputs: int, terms: Mask, min_cell:
     """
     width = len(terms) + 1
     slopes = np.tile(np.r_[False, terms], outputs)
-    if rows.patients < max(min_cell, terms.sum()) or _unusual_patients(family, rows) < max(min_cell, 1):
+    _, value, counts = np.unique(rows.y, return_inverse=True, return_counts=True)
+    if rows.patients < max(min_cell, terms.sum(), 1):
         return np.zeros(slopes.sum())
+    if len(np.unique(rows.patient[value != counts.argmax()])) < max(min_cell, 1):
+        return np.zeros(slopes.sum())
+    if family in (LOGISTIC, COX):
+        # For Cox, who has the event at all. Swapped codes would give the hazard of censoring, which is seldom
+        # the opposite of anything.
+        family = LOGISTIC
+    else:
+        # Ranks, since a few extreme values or counts would drown the rest.
+        family, rows = LINEAR, replace(rows, y=(counts.cumsum() - counts / 2)[value] / len(rows))
     likelihood, zero = likelihood_of(family, rows, outputs, terms, by_site=True), np.zeros(outputs * width)
-    parts = patient_scores(likelihood, zero, rows)[:, slopes]
-    observed = parts.T @ parts
+    parts = patient_scores(likelihood, zero, rows)
+    score, observed = parts.sum(axis=0)[slopes], (parts.T @ parts)[np.ix_(slopes, slopes)]
     expected = likelihood.derivatives(zero).information[np.ix_(slopes, slopes)]
     if min(np.trace(expected), np.trace(observed)) <= 1e-12:
         return np.zeros(slopes.sum())
@@ -34,12 +46,5 @@ def association(family: Family, rows: Rows, outputs: int, terms: Mask, min_cell:
     values, vectors = np.linalg.eigh(variance)
     floor = SHRINKAGE * np.median(np.diag(variance)) + 1e-9 * values[-1]
     # The symmetric root keeps each coordinate nearest to its own term, so that sites can be compared.
-    whitened: Floats = vectors @ (parts.sum(axis=0) @ vectors / np.sqrt(values + floor))
+    whitened: Floats = vectors @ (score @ vectors / np.sqrt(values + floor))
     return whitened
-
-
-def _unusual_patients(family: Family, rows: Rows) -> int:
-    """Those with an event, or with any outcome but the commonest."""
-    values, counts = np.unique(rows.y, return_counts=True)
-    usual = 0 if family is COX else values[counts.argmax()]
-    return len(np.unique(rows.patient[rows.y != usual]))

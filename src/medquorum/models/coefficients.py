@@ -39,8 +39,7 @@ class Standardised(Protocol):
 
 def names(terms: Sequence[Standardised], classes: Sequence[str]) -> list[str]:
     """For each output, the intercept and then the terms."""
-    plain = [term.name for term in terms]
-    plain.insert(0, "(intercept)" if "intercept" in plain else "intercept")
+    plain = ["intercept", *(term.name for term in terms)]
     return [f"{each}:{name}" for each in classes[1:] for name in plain] if len(classes) > 2 else plain
 
 

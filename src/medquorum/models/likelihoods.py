@@ -11,13 +11,14 @@ from itertools import combinations_with_replacement
 from typing import Protocol
 
 import numpy as np
+from scipy.sparse import csr_array
 
+from medquorum.models.design import Design, gram
 from medquorum.models.families import COX, LINEAR, LOGISTIC, POISSON, Family
 from medquorum.models.risk_sets import RiskSets
 from medquorum.models.rows import Floats, Rows
 from medquorum.models.search import RADIUS, Derivatives, Mask, Search
 
-_CHUNK = 1024
 _NEVER = -100.0
 """The log odds or log rate of an outcome that a site does not have: minus infinity, for all purposes."""
 
@@ -31,36 +32,37 @@ class Likelihood(Protocol):
 
 @dataclass(frozen=True)
 class Shared:
-    """A generalised linear model whose coefficients are all shared. `rows.x` starts with a column of ones."""
+    """A generalised linear model whose coefficients are all shared."""
 
     family: Family
     rows: Rows
+    design: Design
     offset: Floats
     """Added to the linear scores: a row per record and a column per output."""
 
     def scores(self, beta: Floats) -> Floats:
-        return self.offset + self.rows.x @ beta.reshape(self.offset.shape[1], -1).T
+        return self.offset + self.design.times(beta.reshape(-1, self.design.width))
 
     def derivatives(self, beta: Floats) -> Derivatives:
-        x, scores = self.rows.x, self.scores(beta)
+        x, scores = self.design, self.scores(beta)
         loss, slopes = self.family.loss(scores, self.rows)
-        blocks = np.zeros((scores.shape[1], x.shape[1]) * 2)
+        blocks = np.zeros((scores.shape[1], x.width) * 2)
         for a, b, weights in self._curvatures(scores):
-            blocks[a, :, b] = blocks[b, :, a] = (1 if a == b else -1) * _gram(x, np.abs(weights))
-        return Derivatives(loss, -(slopes.T @ x).ravel(), blocks.reshape(len(beta), len(beta)))
+            blocks[a, :, b] = blocks[b, :, a] = (1 if a == b else -1) * x.gram(np.abs(weights))
+        return Derivatives(loss, -x.sums(slopes).ravel(), blocks.reshape(len(beta), len(beta)))
 
     def intercept_information(self, beta: Floats) -> Floats:
         """The intercepts' rows of the information, at a small part of its cost."""
-        x, scores = self.rows.x, self.scores(beta)
-        blocks = np.zeros((scores.shape[1], scores.shape[1], x.shape[1]))
+        x, scores = self.design, self.scores(beta)
+        blocks = np.zeros((scores.shape[1], scores.shape[1], x.width))
         for a, b, weights in self._curvatures(scores):
-            blocks[a, b] = blocks[b, a] = weights @ x
+            blocks[a, b] = blocks[b, a] = x.sums(weights[:, None])[0]
         return blocks.reshape(len(blocks), -1)
 
     def row_scores(self, beta: Floats) -> Iterator[tuple[slice, Floats]]:
         _, slopes = self.family.loss(self.scores(beta), self.rows)
-        for chunk in _chunks(len(slopes)):
-            yield chunk, (-slopes[chunk, :, None] * self.rows.x[chunk, None, :]).reshape(-1, len(beta))
+        for chunk, x in self.design.chunks():
+            yield chunk, (-slopes[chunk, :, None] * x[:, None, :]).reshape(-1, len(beta))
 
     def _curvatures(self, scores: Floats) -> Iterator[tuple[int, int, Floats]]:
         """For each pair of outputs, each row's second derivative of the loss."""
@@ -107,13 +109,13 @@ class Profiled:
         return model.intercept_information(beta)[:, self._intercepts(beta)]
 
     def _intercepts(self, beta: Floats) -> Mask:
-        return np.arange(len(beta)) % self.shared.rows.x.shape[1] == 0
+        return np.asarray(np.arange(len(beta)) % self.shared.design.width == 0)
 
     def _with_own_intercepts(self, beta: Floats) -> tuple[Shared, Mask]:
         """The model with the best intercepts as its offset, and the places of those that are finite."""
         family, rows, scores = self.shared.family, self.shared.rows, self.shared.scores(beta)
         start, free = _with_null_intercepts(family, rows, scores)
-        intercepts = Shared(family, replace(rows, x=np.ones((len(rows), 1))), start)
+        intercepts = Shared(family, rows, Design.ones(len(rows)), start)
         search = Search(np.zeros(len(free)), radius=first_radius(family), free=free)
         while not search.done:
             search.beta = search.propose(intercepts.derivatives(search.beta))
@@ -131,7 +133,7 @@ class Stratum:
     def derivatives(self, beta: Floats) -> Derivatives:
         sets, x = self._centred(beta)
         means = sets.means(x)
-        information = _gram(x, sets.expected) - means.T @ means
+        information = gram(x, sets.expected) - means.T @ means
         return Derivatives(sets.loss, (self.rows.y - sets.expected) @ x, information)
 
     def row_scores(self, beta: Floats) -> Iterator[tuple[slice, Floats]]:
@@ -146,20 +148,10 @@ class Stratum:
 
 def likelihood_of(family: Family, rows: Rows, outputs: int, terms: Mask, *, by_site: bool) -> Likelihood:
     """The likelihood of a site's rows. Nothing about a term outside `terms` is in its derivatives."""
-    x = with_ones(rows.x)
-    x[:, 1:][:, ~terms] = 0
-    if by_site:
-        # A term that is constant here then adds zero, in place of the rounding error of a difference.
-        x[:, 1:] -= x[:, 1:].sum(axis=0) / max(len(x), 1)
     if family is COX:
-        x[:, 0] = 0
-        return Stratum(replace(rows, x=x))
-    shared = Shared(family, replace(rows, x=x), np.zeros((len(x), outputs)))
+        return Stratum(replace(rows, x=np.pad(rows.x * terms, [(0, 0), (1, 0)])))
+    shared = Shared(family, rows, Design(rows.x, terms, centred=by_site), np.zeros((len(rows), outputs)))
     return Profiled(shared) if by_site else shared
-
-
-def with_ones(x: Floats) -> Floats:
-    return np.column_stack([np.ones(len(x)), x])
 
 
 def first_radius(family: Family) -> float:
@@ -178,7 +170,9 @@ def patient_scores(likelihood: Likelihood, beta: Floats, rows: Rows) -> Floats:
     patients, patient = np.unique(rows.patient, return_inverse=True)
     totals = np.zeros((len(patients), len(beta)))
     for chunk, scores in likelihood.row_scores(beta):
-        np.add.at(totals, patient[chunk], scores)
+        present, place = np.unique(patient[chunk], return_inverse=True)
+        belongs = csr_array((np.ones(len(place)), (place, np.arange(len(place)))), (len(present), len(place)))
+        totals[present] += belongs @ scores
     return totals
 
 
@@ -203,16 +197,3 @@ def _with_null_intercepts(family: Family, rows: Rows, scores: Floats) -> tuple[F
 def _explained(information: Floats, own: Mask) -> Floats:
     """The regression of every coefficient's score on the own intercepts', given their rows of information."""
     return np.linalg.pinv(information[:, own], hermitian=True) @ information
-
-
-def _chunks(rows: int) -> Iterator[slice]:
-    return (slice(start, start + _CHUNK) for start in range(0, rows, _CHUNK))
-
-
-def _gram(x: Floats, weights: Floats) -> Floats:
-    total = np.zeros((x.shape[1], x.shape[1]))
-    for chunk in _chunks(len(x)):
-        # NumPy sees that the factors are one array, and does half the work.
-        scaled = x[chunk] * np.sqrt(np.maximum(weights[chunk], 0))[:, None]
-        total += scaled.T @ scaled
-    return total

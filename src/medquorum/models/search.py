@@ -13,7 +13,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from medquorum.models.rows import Floats
 
@@ -127,7 +127,7 @@ class Search:
         beta[self.free] = self._point[self.free] + step
         return beta
 
-    def _spread(self, matrix: Floats) -> Floats:
+    def _spread(self, matrix: ArrayLike) -> Floats:
         full = np.zeros((len(self.free), len(self.free)))
         full[np.ix_(self.free, self.free)] = matrix
         return full

@@ -1,0 +1,87 @@
+"""A site's terms after a column of ones, stored so that weighted cross products are quick.
+
+Most columns of a hospital's table are rare levels. Kept sparse, they cost almost nothing.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from medquorum.models.rows import Floats
+from medquorum.models.search import Mask
+
+_CHUNK = 2048
+_RARE = 0.05
+_SPARSE_FROM = 100_000
+"""With fewer rare cells than this, dense arithmetic is quicker."""
+
+
+class Design:
+    def __init__(self, x: Floats, terms: Mask, *, centred: bool = False) -> None:
+        """Columns outside `terms` are zero. If `centred`, the dense ones lose their mean.
+
+        A term that is constant at the site then adds zero to a profiled information, in place of the rounding
+        error of a difference.
+        """
+        self.width = x.shape[1] + 1
+        nonzero = x != 0
+        rare = terms & (nonzero.sum(axis=0) < _RARE * len(x))
+        rare &= rare.sum() * len(x) >= _SPARSE_FROM
+        common = np.flatnonzero(terms & ~rare)
+        self._places = np.r_[0, common + 1]
+        self._dense = np.column_stack([np.ones(len(x)), x.take(common, axis=1)])
+        if centred:
+            self._dense[:, 1:] -= self._dense[:, 1:].sum(axis=0) / max(len(x), 1)
+        self._sparse = None
+        if rare.any():
+            row, column = np.divmod(np.flatnonzero(nonzero & rare), x.shape[1])
+            self._sparse = csr_array((x[row, column], (row, column + 1)), shape=(len(x), self.width))
+
+    @classmethod
+    def ones(cls, rows: int) -> "Design":
+        return cls(np.zeros((rows, 0)), np.zeros(0, bool))
+
+    def times(self, beta: Floats) -> Floats:
+        """The linear scores, given a row of coefficients for each output."""
+        scores = self._dense @ beta[:, self._places].T
+        return scores if self._sparse is None else scores + self._sparse @ beta.T
+
+    def sums(self, weights: Floats) -> Floats:
+        """The weighted sum of the rows, for each column of `weights`."""
+        sums = np.zeros((weights.shape[1], self.width))
+        sums[:, self._places] = weights.T @ self._dense
+        return sums if self._sparse is None else sums + (self._sparse.T @ weights).T
+
+    def gram(self, weights: Floats) -> Floats:
+        """The cross products of the columns, under weights that are not negative."""
+        total = np.zeros((self.width, self.width))
+        if self._sparse is not None:
+            weighted = self._sparse.multiply(weights[:, None]).T.tocsr()
+            total[:, self._places] = weighted @ self._dense
+            total += total.T + (weighted @ self._sparse).toarray()
+        total[np.ix_(self._places, self._places)] = gram(self._dense, weights)
+        return total
+
+    def chunks(self) -> Iterator[tuple[slice, Floats]]:
+        """The rows in full, a chunk at a time."""
+        for chunk in _chunks(len(self._dense)):
+            dense = self._dense[chunk]
+            rows = (
+                np.zeros((len(dense), self.width)) if self._sparse is None else self._sparse[chunk].toarray()
+            )
+            rows[:, self._places] = dense
+            yield chunk, rows
+
+
+def gram(x: Floats, weights: Floats) -> Floats:
+    total = np.zeros((x.shape[1], x.shape[1]))
+    for chunk in _chunks(len(x)):
+        # NumPy sees that the factors are one array, and does half the work.
+        scaled = x[chunk] * np.sqrt(np.maximum(weights[chunk], 0))[:, None]
+        total += scaled.T @ scaled
+    return total
+
+
+def _chunks(rows: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK) for start in range(0, rows, _CHUNK))
