@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+from datetime import timedelta
 
 import numpy as np
 import openpyxl
@@ -169,6 +170,18 @@ def test_unreadable_and_oversized_files_are_refused(read, tmp_path, monkeypatch)
 def test_none_is_a_level_and_so_is_a_dash_beside_a_plus(read):
     table = read("a,b,c\nNone,+,-\nNA,-,x\n")
     assert content(table) == {"a": ["none", None], "b": ["+", "-"], "c": [None, "x"]}
+
+
+def test_a_column_is_found_with_spaces_or_underscores(read):
+    table = read("Blood Pressure,_id,id,__index_level_0__\n120,1,2,0\n")
+    assert table.column("blood_pressure", "").name == "Blood Pressure"
+    assert list(table.columns) == ["blood pressure", "_id", "id"]
+
+
+def test_a_duration_counts_days():
+    stays = {"x": [timedelta(days=1, hours=12), None]}
+    for frame in (pd.DataFrame(stays), pl.DataFrame(stays)):
+        np.testing.assert_array_equal(numbers(read_table(frame)), [1.5, np.nan])
 
 
 def test_long_identifiers_stay_apart(read):

@@ -87,11 +87,12 @@ def _has_levels(name: str, headings: dict[str, Heading]) -> bool:
 def unknown_columns(offers: dict[str, Offer], options: DataOptions) -> list[str]:
     """A message for each column that the study names and no site has: most likely a slip of the pen."""
     known = {key for offer in offers.values() for key in [*offer.mentioned, *offer.candidates]}
+    spelled = {key: heading.name for offer in offers.values() for key, heading in offer.candidates.items()}
     messages = []
     for option, names in options.mentioned.items():
         for name in names:
             if fold(name) not in known:
-                near = difflib.get_close_matches(fold(name), sorted(known), n=1)
-                fix = f'Did you mean "{near[0]}"?' if near else "Correct or remove it."
+                near = difflib.get_close_matches(fold(name), sorted(spelled), n=1)
+                fix = f'Did you mean "{spelled[near[0]]}"?' if near else "Correct or remove it."
                 messages.append(f'Found no column "{name}", which the study names in data.{option}. {fix}')
     return messages

@@ -1,5 +1,6 @@
 """The study file's `[data]` table."""
 
+import re
 from collections import Counter
 from typing import Annotated, Literal
 
@@ -14,7 +15,7 @@ Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 def fold(name: str) -> str:
     """What two spellings of one column's name have in common."""
-    return " ".join(name.lower().split())
+    return " ".join(re.sub(r"(?<=[^\W_])_(?=[^\W_])", " ", name.lower()).split())
 
 
 class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

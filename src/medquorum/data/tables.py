@@ -178,12 +178,17 @@ def _with_marks(columns: list[Cells], delimiter: str | None) -> list[Cells]:
 def _from_pandas(title: str, column: Any) -> pl.Series:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return pl.Series(title, column.to_numpy())
+    if column.dtype.kind == "m":
+        return pl.Series(title, column.to_numpy() / np.timedelta64(1, "D"))
     cells = zip(column.tolist(), column.isna().tolist(), strict=True)
     return pl.Series(title, ["" if blank else str(cell) for cell, blank in cells], dtype=pl.String)
 
 
 def _from_frame(name: str, series: list[pl.Series]) -> Table:
     named = _named(name, [column.name for column in series])
+    series = [
+        column.dt.total_days(fractional=True) if column.dtype == pl.Duration else column for column in series
+    ]
     columns = [
         replace(
             Cells.read(title, _text(series[place])), mark="." if series[place].dtype.is_numeric() else None
@@ -194,7 +199,7 @@ def _from_frame(name: str, series: list[pl.Series]) -> Table:
 
 
 def _text(column: pl.Series) -> pl.Series:
-    if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Duration):
+    if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary):
         return pl.Series(["" if cell is None else str(cell) for cell in column.to_list()], dtype=pl.String)
     return column.cast(pl.String)
 
@@ -207,7 +212,7 @@ def _named(name: str, header: list[str]) -> dict[int, str]:
     named: dict[int, str] = {}
     places: dict[str, int] = {}
     for place, title in enumerate(titles):
-        if UNNAMED.fullmatch(fold(title)):
+        if UNNAMED.fullmatch(title.strip().lower()):
             continue
         named[place] = " ".join(title.split())
         if (first := places.setdefault(fold(title), place)) != place:

@@ -245,7 +245,9 @@ def _lost_rows(lost: Floats, options: DataOptions) -> list[str]:
 
 def _check_size(sizes: Floats, lost: Floats, options: DataOptions) -> None:
     if sizes[1].sum() < options.min_cell:
-        fix = 'Set data.missing = "impute", or use fewer features' if lost[1].any() else "Add patients"
+        fix = f'Check that the tables have rows with a value of "{options.label}"'
+        if lost[1].any():
+            fix = 'Set data.missing = "impute", or use fewer features'
         raise InputError(f"Fewer than {options.min_cell} patients have usable rows, over all sites. {fix}.")
 
 
