@@ -47,6 +47,16 @@ def test_predict_never_overwrites(command, run, files):
     assert Path("new.csv").read_bytes() == files[0].read_bytes()
 
 
+def test_csv_is_not_passed_off_as_a_workbook(command, run, files):
+    assert "as CSV" in command("predict", run, files[0], "--out", "out.xlsx", status=2).err
+
+
+def test_predictions_inside_the_run_folder_are_pointed_out(command, run, files):
+    shutil.copytree(run, "run")
+    assert "before you share it" in command("predict", "run", files[0], "--out", "run/out.csv").err
+    assert "warning" not in command("predict", "run", files[0], "--out", "out.csv").err
+
+
 def test_a_missing_column_is_named_and_nothing_is_written(command, run, files):
     pd.read_csv(files[0]).drop(columns="age").to_csv("new.csv", index=False)
     assert '"age"' in command("predict", run, "new.csv", "--out", "out.csv", status=2).err

@@ -4,6 +4,9 @@ import argparse
 from pathlib import Path
 
 from medquorum.cli.terminal import Commands, progress
+from medquorum.errors import InputError
+
+_OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".tsv", ".json", ".gz")
 
 
 def register(commands: Commands) -> None:
@@ -23,6 +26,10 @@ def _predict(args: argparse.Namespace) -> None:
     from medquorum.runtime.saved import load
 
     refuse_existing(args.out)
+    if args.out.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"{args.out}: predictions are written as CSV.\nGive a name that ends in .csv.")
     columns = load(args.folder).columns(args.data, lambda line: progress(f"warning: {line}"))
     write_csv(args.out, columns)
     progress(f"Wrote {len(columns['prediction']):,} predictions to {args.out}")
+    if args.out.resolve().is_relative_to(args.folder.resolve()):
+        progress("warning: the run folder now holds patients' predictions. Move them before you share it.")

@@ -5,9 +5,13 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from medquorum.cli.terminal import Commands, aligned, counting, say, section, ticker
 from medquorum.errors import InputError
+
+if TYPE_CHECKING:
+    from medquorum.runtime.study import StudySource
 
 
 def register(commands: Commands) -> None:
@@ -97,18 +101,18 @@ def _simulate(args: argparse.Namespace) -> None:
     for site, rounds in args.drop:
         drops.setdefault(site, set()).update(rounds)
     with ticker() as progress:
-        sites = _sites(args)
-        run = simulate(args.study, sites, out=args.out, attacks=attacks, drops=drops, progress=progress)
+        study, sites = _inputs(args)
+        run = simulate(study, sites, out=args.out, attacks=attacks, drops=drops, progress=progress)
     summarise(run)
 
 
-def _sites(args: argparse.Namespace) -> Mapping[str, object]:
+def _inputs(args: argparse.Namespace) -> "tuple[StudySource, Mapping[str, object]]":
     from medquorum.runtime.launch import cut_into_sites, named_by_stem
 
     if args.skew is not None and args.sites is None:
         raise InputError("--skew says how --sites cuts a file.\nAdd --sites N, or leave it out.")
     if args.sites is None and args.split_by is None:
-        return named_by_stem(args.data)
+        return args.study, named_by_stem(args.data)
     if len(args.data) > 1:
         raise InputError(
             f"--sites and --split-by cut one file, and {len(args.data)} are named.\n"

@@ -9,7 +9,7 @@ from medquorum.report import wording
 from medquorum.report.results import Results
 from medquorum.runtime.simulation import Run
 
-MOST_TERMS = 25
+MOST_TERMS = 30
 MOST_NOTES = 12
 
 

@@ -62,7 +62,13 @@ def complain(message: str) -> None:
 
 def section(title: str, lines: Iterable[str]) -> None:
     """A heading and its indented lines, or nothing if there are none."""
-    if indented := [f"  {line}" for line in lines]:
+    indented = [f"  {printable(line)}" for line in lines]
+    if sys.stdout.isatty():
+        width = max(40, shutil.get_terminal_size().columns - 1)
+        indented = [
+            part for line in indented for part in textwrap.wrap(line, width, subsequent_indent="    ")
+        ]
+    if indented:
         say("", title, *indented)
 
 

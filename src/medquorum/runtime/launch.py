@@ -67,13 +67,15 @@ def _read(site: str, source: object, progress: Callable[[str], None] | None) -> 
     return read_table(source)
 
 
-def cut_into_sites(study: StudySource, path: Path, by: str | int, skew: float | None) -> dict[str, Table]:
+def cut_into_sites(
+    study: StudySource, path: Path, by: str | int, skew: float | None
+) -> tuple[Study, dict[str, Table]]:
     """One file as several sites: `by` is the column that names them, or their number."""
     if isinstance(by, str):
-        options = usable_study(study, None).data
-        return cut.by_column(read_table(path), by, options)
+        checked = usable_study(study, None)
+        return checked, cut.by_column(read_table(path), by, checked.data)
     checked = usable_study(study, by)
-    return cut.evenly(read_table(path), checked.data, by, skew, checked.seed)
+    return checked, cut.evenly(read_table(path), checked.data, by, skew, checked.seed)
 
 
 def named_by_stem(paths: Sequence[Path]) -> dict[str, Path]:
@@ -82,6 +84,8 @@ def named_by_stem(paths: Sequence[Path]) -> dict[str, Path]:
     counts = Counter(_folded(stem) for stem in stems)
     named: dict[str, Path] = {}
     for path, stem in zip(paths, stems, strict=True):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder.\nName each site's file, as in {path / '*.csv'}.")
         site = stem if counts[_folded(stem)] == 1 else f"{path.resolve().parent.name}-{stem}"
         if site in named:
             fault = (

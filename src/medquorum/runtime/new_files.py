@@ -15,7 +15,7 @@ _FORMULA = r"^\s*[=+\-@]"
 
 def refuse_existing(path: Path) -> None:
     if path.exists() or path.is_symlink():
-        raise InputError(f"{path} exists, and is never overwritten.\nRemove it, or give --out another name.")
+        raise InputError(f"{path} exists, and is never overwritten.\nChoose another name.")
 
 
 def write_new(path: Path, content: bytes) -> None:

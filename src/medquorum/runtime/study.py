@@ -20,8 +20,6 @@ from medquorum.training.options import TrainingOptions
 
 MAX_BYTES = 2**20
 
-StudySource = str | PathLike[str] | Mapping[str, Any]
-
 
 class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """What the sites agree to compute. Each part of the package owns its table."""
@@ -43,13 +41,18 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         return self.strategy == "newton"
 
 
+StudySource = str | PathLike[str] | Mapping[str, Any] | Study
+
+
 def origin(source: StudySource) -> str:
     """What messages call a study."""
-    return "the study" if isinstance(source, Mapping) else str(source)
+    return "the study" if isinstance(source, Mapping | Study) else str(source)
 
 
 def read_study(source: StudySource) -> Study:
     """Read a TOML file, or a dict of the same shape. See `compatibility` for which options go together."""
+    if isinstance(source, Study):
+        return source
     given = source if isinstance(source, Mapping) else _read_toml(Path(source))
     try:
         given = msgspec.to_builtins(dict(given), enc_hook=_plain)
