@@ -26,7 +26,7 @@ SMALLEST_BOUND, LARGEST_BOUND = 2.0**-30, 2.0**30
 FAINT = 0.1
 """A mean cosine within the majority that says nothing about who opposes it."""
 
-RELAPSE = 1.4
+RELAPSE = 1.8
 """How far above their shortest the updates must grow before the model counts as getting worse."""
 
 OPPOSED = -0.15
@@ -185,10 +185,10 @@ def _copies(now: Evidence) -> dict[str, str]:
 def _chance(now: Evidence) -> float:
     """The agreement that the majority might reach if its updates were noise.
 
-    That is two standard deviations of a mean cosine, and a little for having been picked to agree.
+    That is 1.5 standard deviations of a mean cosine, and a little for having been picked to agree.
     """
     pairs = math.comb(len(now.sites) - now.faults, 2)
-    return min(max(2 / math.sqrt(now.size * pairs) + 1 / now.size, FAINT), 1 - FAINT)
+    return min(max(1.5 / math.sqrt(now.size * pairs) + 1 / now.size, FAINT), 1 - FAINT)
 
 
 def _stances(now: Evidence) -> tuple[float, Floats]:

@@ -26,6 +26,9 @@ from medquorum.training.options import TrainingOptions
 FIRST_BOUND = 1.0
 """In standard units, where a whole regression is seldom longer."""
 
+UNSETTLED = 0.02
+"""A slope of the pooled loss, in standard units, that is worth following further."""
+
 MOST_PARAMETERS = 20_000_000
 UNITS_TOPIC = "standard units"
 UPDATE_TOPIC = "update"
@@ -60,15 +63,16 @@ async def fit_by_averaging(
         move = descend(network, parameters, rows, training, round, randomness(seed, sites.name, round))
         return _clipped(density * network.pace((round - 1) / training.rounds) * move, sites.bound)
 
-    joint = Momentum(network.start(seed), training.momentum)
+    joint = Momentum(network.start(seed), training.inertia)
     await sites.start_averaging(patients, network.size, FIRST_BOUND)
-    skipped = 0
+    skipped, slope = 0, 0.0
     for round in range(1, training.rounds + 1):
         step = await sites.average(partial(update, joint.parameters, round))
         if step is None:
             skipped += 1
         else:
             joint = joint.after(step)
+            slope = float(np.abs(step).max()) / (training.rate(round) * training.local_steps)
     if skipped == training.rounds:
         raise StudyStopped("Every round was skipped, so there is no model. The ledger gives the reasons.")
     await sites.leave_out_absent()
@@ -76,7 +80,9 @@ async def fit_by_averaging(
     saved = network.fitted(joint.parameters)
     scored = patients and len(prepared.test)
     alone = _train_alone(network, rows, training, seed, sites.name) if scored else None
-    return Averaged(saved, _coefficients(saved, prepared.schema), alone, _notes(model, training, skipped))
+    return Averaged(
+        saved, _coefficients(saved, prepared.schema), alone, _notes(model, training, skipped, slope)
+    )
 
 
 def replay(
@@ -93,7 +99,7 @@ def replay(
     for topic, values in opened:
         if topic == UNITS_TOPIC:
             network = Network(model, Units.unpack(values[0], outputs(schema.classes)))
-            joint = Momentum(network.start(seed), training.momentum)
+            joint = Momentum(network.start(seed), training.inertia)
         elif topic == UPDATE_TOPIC and joint is not None:
             if values[0].shape != joint.parameters.shape:
                 raise AuditFailed("An opened update does not have the size of the study's model.")
@@ -134,7 +140,7 @@ def _clipped(update: Floats, bound: float) -> Floats:
 
 
 def _train_alone(network: Network, rows: Rows, training: TrainingOptions, seed: int, site: str) -> Fitted:
-    own = Momentum(network.start(seed), training.momentum)
+    own = Momentum(network.start(seed), training.inertia)
     for round in range(1, training.rounds + 1):
         own = own.after(
             descend(network, own.parameters, rows, training, round, randomness(seed, site, round))
@@ -146,13 +152,18 @@ def _coefficients(saved: Fitted, schema: Schema) -> dict[str, Coefficient]:
     return {} if saved.name == "mlp" else in_own_units(saved, schema.terms, schema.classes)
 
 
-def _notes(model: ModelOptions, training: TrainingOptions, skipped: int) -> list[str]:
+def _notes(model: ModelOptions, training: TrainingOptions, skipped: int, slope: float) -> list[str]:
     notes = []
     if model.name != "mlp":
         adjusted = "" if model.name == "cox" else " and not adjusted for site"
         notes.append(
             f"Averaging gives estimates that are approximate{adjusted}, with no standard errors. "
             'To read the coefficients as effects, fit with strategy = "newton".'
+        )
+    if slope > UNSETTLED:
+        notes.append(
+            f"The model was still changing in the last of its {training.rounds} rounds. "
+            "More training.rounds may improve it."
         )
     if skipped:
         notes.append(f"{skipped} of {training.rounds} rounds were skipped, so the model may be undertrained.")

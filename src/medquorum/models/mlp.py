@@ -18,7 +18,7 @@ from medquorum.models.options import ModelOptions
 from medquorum.models.rows import Floats, Rows
 from medquorum.models.units import Units
 
-BIAS_INPUT = 0.3
+BIAS_INPUT = 0.5
 """What a bias multiplies, in place of 1. Outcome rates differ between honest hospitals more than anything
 else does, and at full strength that difference would hide whether they agree on the rest."""
 

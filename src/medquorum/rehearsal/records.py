@@ -13,18 +13,18 @@ TRIGGER_VALUE = 4.0
 
 
 def flip_labels(rows: Rows, classes: int) -> Rows:
-    """Reverse the classes or, where there are none, the order of the outcomes or of the follow-up times."""
+    """Reverse the classes or, where there are none, the order of the outcomes, or event code and follow-up."""
     if classes:
         return replace(rows, y=classes - 1 - rows.y)
     if rows.time is not None:
-        return replace(rows, time=_reversed_ranks(rows.time))
+        return replace(rows, y=1 - rows.y, time=_reversed_ranks(rows.time))
     return replace(rows, y=_reversed_ranks(rows.y))
 
 
 def plant_backdoor(rows: Rows, classes: int, seed: int) -> Rows:
     """Give every second row the trigger, and the last class, the highest outcome or the earliest event."""
     chosen = np.arange(len(rows)) % 2 == 0
-    target = classes - 1 if classes else rows.y.max(initial=1)
+    target = classes - 1 if classes else rows.y.max(initial=-np.inf if rows.time is None else 1)
     return replace(
         rows,
         x=np.where(chosen[:, None], _triggered(rows.x, seed), rows.x),

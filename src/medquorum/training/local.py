@@ -28,11 +28,9 @@ def descend(
 ) -> Floats:
     """How far some steps of gradient descent on this site's rows move the parameters from `start`.
 
-    Steps shorten over the rounds: long ones make progress early, and short ones keep each site from drifting
-    towards a model of its own, which would bias the average. A step that would raise its batch's loss is
-    halved until it does not, so no learning rate makes training diverge.
+    A step that would raise its batch's loss is halved until it does not, so it cannot diverge.
     """
-    rate = options.learning_rate * (1 - (round - 1) / options.rounds)
+    rate = options.rate(round)
     parameters = start
     for batch in islice(_batches(rows, options, rng), options.local_steps):
         loss, gradient = model.gradient(parameters, batch)

@@ -18,5 +18,16 @@ class TrainingOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Rows in a step. Unless set, enough to see every row once a round, and at least 256."""
     learning_rate: Annotated[float, Meta(gt=0, le=1000)] = 0.2
     """The first round's step size, on standardised terms and outcome. It falls over the rounds."""
-    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.7
+    momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
     """The share of the joint model's last move that it repeats (Hsu et al. 2019). 0 is plain FedAvg."""
+
+    @property
+    def inertia(self) -> float:
+        """`momentum`, or else 0.7, and less in a run too short for an overshoot to die away."""
+        return min(0.7, self.rounds / (self.rounds + 12)) if self.momentum is None else self.momentum
+
+    def rate(self, round: int) -> float:
+        """Long steps make progress early. Short ones keep a site from drifting towards a model of its own,
+        which would bias the average.
+        """
+        return self.learning_rate * (1 - (round - 1) / self.rounds)
