@@ -67,6 +67,8 @@ class Server:
         self.process = subprocess.Popen(
             ["sh", "-c", _TETHER, "sh", program, "--config", CONFIG, "--pid", _PID],
             cwd=folder,
+            # Each piece of a blob is garbage at once. Collecting less often saves a quarter of the CPU time.
+            env={"GOGC": "400", **os.environ},
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

@@ -3,6 +3,7 @@
 import ssl
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -20,8 +21,8 @@ class Brokers(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: Literal[1] = 1
 
     def __post_init__(self) -> None:
-        if any(int(url.rpartition(":")[2]) > 65535 for url in self.urls):
-            raise ValueError("a port is above 65535")
+        for url in self.urls:
+            _ = urlsplit(url).port  # Raises on a port above 65535, or a malformed IPv6 address.
         if self.authority is not None:
             try:
                 ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=self.authority)

@@ -4,10 +4,11 @@ import asyncio
 import itertools
 import logging
 import secrets
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -65,15 +66,10 @@ class Refusal(msgspec.Struct):
     err_code: int = 0
 
 
-class Cluster(msgspec.Struct):
-    leader: str = ""
-
-
 class Reply(msgspec.Struct):
     """What matters in an answer from JetStream."""
 
     error: Refusal | None = None
-    cluster: Cluster | None = None
 
 
 class Connection:
@@ -133,12 +129,11 @@ class Connection:
         session.ended.add_done_callback(lambda _: self._forget(session))
         failures = 0
         while failures < CUT_OFF_CHECKS or self.brokers.replicas == 1:
-            check = asyncio.get_running_loop().time() + PATIENCE
+            check = time.monotonic() + PATIENCE
             failures = 0 if await self.has_jetstream() else failures + 1
-            await asyncio.wait([session.ended], timeout=max(0, check - asyncio.get_running_loop().time()))
+            await asyncio.wait([session.ended], timeout=max(0, check - time.monotonic()))
             if session.ended.done():
-                return session.ended.result()
-        return None
+                break
 
     def _forget(self, session: Session) -> None:
         if self.session is session:
@@ -188,7 +183,7 @@ class Connection:
         elif (answer := self._answers.get(message.subject)) and not answer.done():
             answer.set_result(message)
 
-    def ask(self, subject: str, data: bytes, of: str = "broker") -> Answer:
+    def ask(self, subject: str, data: bytes, of: str = "broker", headers: bytes = b"") -> Answer:
         """Send a request. The answer is None if the session ends first; cancel it to stop waiting."""
         answer: Answer = asyncio.get_running_loop().create_future()
         if self.session is None:
@@ -197,7 +192,7 @@ class Connection:
         reply = f"to.{self.me}.{of}.reply.{self._run}{next(self._numbers)}"
         self._answers[reply] = answer
         answer.add_done_callback(lambda _: self._answers.pop(reply))
-        self.session.publish(subject, data, reply)
+        self.session.publish(subject, data, reply, headers)
         return answer
 
     async def arrives(self, answer: Answer) -> bool:
@@ -205,7 +200,11 @@ class Connection:
         if not answer.done():
             await asyncio.wait([answer], timeout=PATIENCE)
         if not answer.done() and self.session:
-            await asyncio.wait([answer, self.session.ping()], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [answer, self.session.ping()]
+            began = time.monotonic()
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            # A slow ping says that the request was slow to leave too.
+            await asyncio.wait([answer], timeout=min(PATIENCE, 2 * (time.monotonic() - began)))
         return answer.done()
 
     async def jetstream(self, request: str, body: object = None) -> Reply | None:

@@ -15,8 +15,8 @@ from medquorum.transport.subjects import token
 
 REQUEST = struct.Struct("!32sqI")
 """Address, offset, length. The answer is shorter at the blob's end, and empty if it is not to be had."""
-MIN_PIECE, MAX_PIECE = 2**15, 2**19
-IN_FLIGHT = 16
+MIN_PIECE, MAX_PIECE = 2**15, 2**20
+IN_FLIGHT = 8
 """Pieces that one fetch has asked for at any time."""
 MAX_ASKED = 32 * 2**20
 """Bytes that a ledger's fetches may have waiting at the broker, which drops a site that lags too far."""

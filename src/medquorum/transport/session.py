@@ -56,9 +56,12 @@ class Session:
         self._watcher = asyncio.create_task(self._watch())
         self.ended = asyncio.create_task(self._read())
 
-    def publish(self, subject: str, data: bytes, reply: str = "") -> None:
+    def publish(self, subject: str, data: bytes, reply: str = "", headers: bytes = b"") -> None:
         if self.wire.backlog < MAX_BACKLOG:
-            self.wire.write(f"PUB {subject} {reply} {len(data)}\r\n".encode(), data, b"\r\n")
+            verb, sizes = (
+                ("HPUB", f"{len(headers)} {len(headers) + len(data)}") if headers else ("PUB", len(data))
+            )
+            self.wire.write(f"{verb} {subject} {reply} {sizes}\r\n".encode() + headers, data, b"\r\n")
 
     def subscribe(self, subject: str, number: int) -> None:
         self.wire.write(f"SUB {subject} {number}\r\n".encode())
@@ -85,7 +88,7 @@ class Session:
         quiet = 0
         while quiet < SILENT_SECONDS:
             await asyncio.sleep(1)
-            quiet, self.wire.moved = 0 if self.wire.moved else quiet + 1, False
+            quiet = 0 if self.wire.has_moved() else quiet + 1
             if quiet == 1:
                 self.ping()
         self.wire.close()
@@ -102,6 +105,8 @@ class Session:
         except (OSError, ProtocolError, ValueError, AttributeError, RecursionError) as error:
             # The last three are what the parser raises on a garbled INFO or -ERR.
             logger.debug("%s: %r", self.url, error)
+        except Exception:
+            logger.exception("A message from %s could not be handled. The site dials again.", self.url)
         finally:
             self._watcher.cancel()
             self.wire.close()

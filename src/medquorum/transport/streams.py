@@ -24,6 +24,7 @@ _NO_SUCH_STREAM = 10059
 _TOO_FEW_BROKERS = (10005, 10023, 10074)  # No suitable peers, insufficient resources, not a cluster.
 _POSITION = re.compile(rb"\r\nNats-Sequence: ([0-9]{1,19})(?=\r\n)")
 _END_OF_LOG = b"NATS/1.0 404"
+_NEVER_STORED = b"NATS/1.0\r\nNats-Expected-Stream: another\r\n\r\n"
 _FIRST_PAUSE, _LAST_PAUSE = 0.02, 1.0
 
 
@@ -69,13 +70,19 @@ class Stream:
                     reply = await self.connection.jetstream(create, self._settings(replicas))
                     if not (reply and reply.error and reply.error.err_code in _TOO_FEW_BROKERS):
                         break
-            if reply and not reply.error and (reply.cluster is None or reply.cluster.leader):
+            if reply and not reply.error and await self._is_listening(pause):
                 break
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LAST_PAUSE / 4)
+            await asyncio.sleep(min(pause, _LAST_PAUSE / 5))
+            pause = min(2 * pause, PATIENCE)
         self._opened_in, self.heard = session, time.monotonic()
         while self._unsent:
             session.publish(self.subject, self._unsent.pop())
+
+    async def _is_listening(self, seconds: float) -> bool:
+        """A stream is reported ready before every broker knows where to pass its messages."""
+        answer = self.connection.ask(self.subject, b"", headers=_NEVER_STORED)
+        await asyncio.wait([answer], timeout=seconds + 0.2)
+        return not answer.cancel() and (refusal := answer.result()) is not None and bool(refusal.data)
 
     def _settings(self, replicas: int) -> dict[str, object]:
         return {

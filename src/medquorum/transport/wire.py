@@ -64,9 +64,9 @@ class Wire(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self.received = bytearray()
         self.closed = False
-        self.moved = False
-        """Set whenever the other end shows life. The watcher clears it."""
+        self._moved, self._at_socket = False, 0
         self._transport: asyncio.Transport
+        self._socket: asyncio.Transport
         self._scratch = memoryview(bytearray(2**18))
         self._unsent: list[bytes] = []
         self._unsent_size = 0
@@ -75,7 +75,7 @@ class Wire(asyncio.BufferedProtocol):
         self._websocket: ClientProtocol | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._transport = self._socket = cast(asyncio.Transport, transport)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._scratch
@@ -85,7 +85,7 @@ class Wire(asyncio.BufferedProtocol):
             self.received += self._scratch[:nbytes]
         else:
             self._unframe(self._websocket, bytes(self._scratch[:nbytes]))
-        self.moved = True
+        self._moved = True
         self._arrived.set()
 
     def _unframe(self, websocket: "ClientProtocol", data: bytes) -> None:
@@ -103,7 +103,7 @@ class Wire(asyncio.BufferedProtocol):
         self._writable.clear()
 
     def resume_writing(self) -> None:
-        self.moved = True
+        self._moved = True
         self._writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -131,6 +131,12 @@ class Wire(asyncio.BufferedProtocol):
         text = bytes(self.received[:length])
         del self.received[: length + len(end)]
         return text
+
+    def has_moved(self) -> bool:
+        """Whether the other end has sent or taken anything since the last call."""
+        before, self._at_socket = self._at_socket, self._socket.get_write_buffer_size()
+        moved, self._moved = self._moved or self._at_socket < before, False
+        return moved
 
     @property
     def backlog(self) -> int:
