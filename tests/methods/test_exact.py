@@ -303,6 +303,14 @@ def test_poisson_converges_over_many_orders_of_magnitude(site_effects):
     assert_matches(found, sm.GLM(frame.y, x, sm.families.Poisson()).fit(tol=1e-13))
 
 
+def test_an_outlier_among_the_held_out_rows_does_not_derail_the_second_fit():
+    sites = sites_of("poisson")
+    held = prepare(sites, "poisson")["s0"].split.argmax()
+    sites["s0"].x[held, 3] = 999 * np.sign(reference(pooled(sites), "poisson").params["x3"])
+    found, _ = fit(prepare(sites, "poisson"), "poisson", site_effects="none")
+    assert_matches(found, reference(pooled(sites), "poisson", "none"))
+
+
 @pytest.mark.parametrize("unit", [1e-9, 1e12])
 def test_a_linear_outcome_may_be_in_any_unit(unit):
     sites = {site: replace(rows, y=(rows.y + 1000) * unit) for site, rows in sites_of("linear").items()}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import logsumexp, softmax
 
 from medquorum.models.families import FAMILIES
 from medquorum.models.risk_sets import RiskSets
@@ -35,6 +36,18 @@ def test_a_score_residual_is_the_scores_derivative_by_the_rows_weight(records):
     for residual, nudge in zip(sets.score_residuals(rows.x), 1e-5 * np.eye(size), strict=True):
         change = by_definition(scores, rows, 1 + nudge)[1] - by_definition(scores, rows, 1 - nudge)[1]
         np.testing.assert_allclose(residual, change / 2e-5, atol=1e-7)
+
+
+def test_scores_may_span_more_than_a_float_can():
+    rng = np.random.default_rng(0)
+    time = np.arange(60.0)
+    rows = Rows(rng.normal(size=(60, 1)), 1.0 * (time % 3 > 0), np.arange(60), time)
+    scores = -300 * (time // 10) + rng.normal(size=60) - time
+    at_risk = np.where(time >= time[rows.y == 1, None], scores, -np.inf)
+    sets = RiskSets(scores, rows)
+    assert sets.loss == pytest.approx(logsumexp(at_risk, axis=1).sum() - rows.y @ scores)
+    np.testing.assert_allclose(sets.expected, softmax(at_risk, axis=1).sum(axis=0), atol=1e-12)
+    np.testing.assert_allclose(sets.means(rows.x), (softmax(at_risk, axis=1) @ rows.x)[::-1])
 
 
 @pytest.mark.parametrize(("name", "outputs"), [("logistic", 3), ("linear", 1), ("poisson", 1), ("cox", 1)])

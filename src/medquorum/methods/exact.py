@@ -70,7 +70,10 @@ async def fit_exactly(
         if len(training.rows) and len(prepared.test):
             alone = replace(training, terms=whole.terms).fit_alone(start)
         solution = await training.fit(sites, start, TRAINING_TOLERANCE, "fit on training rows")
-        scored, start = training.fitted(solution.beta), _warm(solution, start)
+        scored = training.fitted(solution.beta)
+        # Not for rates: one held-out outlier could outweigh all other rows, and make every term seem aliased.
+        if whole.family is LOGISTIC:
+            start = _warm(solution, start)
         del training  # Its likelihood holds a copy of the rows.
 
     saved, inference = await _fit_all_rows(sites, whole, schema, start, clustered=prepared.clustered)

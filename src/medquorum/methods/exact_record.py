@@ -38,7 +38,7 @@ class Record:
 
     async def agree(self, value: Floats, topic: str) -> Floats:
         [agreed] = await self.sum([value], topic)
-        if not np.allclose(value, agreed, rtol=1e-6, atol=1e-9):
+        if not np.abs(value - agreed).max() <= 1e-6 * np.abs(value).max() + 1e-9:
             raise AuditFailed(f'"{topic}" on the ledger does not follow from the sums opened before it.')
         return agreed
 

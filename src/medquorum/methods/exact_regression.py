@@ -7,7 +7,7 @@ import numpy as np
 
 from medquorum.methods.newton import Pool, fit_by_newton
 from medquorum.models.design import Design
-from medquorum.models.families import COX, FAMILIES, POISSON, Family
+from medquorum.models.families import COX, FAMILIES, MAX_LOG_RATE, POISSON, Family
 from medquorum.models.fitted import Fitted
 from medquorum.models.likelihoods import (
     Likelihood,
@@ -19,7 +19,7 @@ from medquorum.models.likelihoods import (
 )
 from medquorum.models.options import ModelOptions
 from medquorum.models.rows import Floats, Rows
-from medquorum.models.search import Derivatives, Mask, Search
+from medquorum.models.search import MAX_STEPS, Derivatives, Mask, Search
 
 ALONE_TOLERANCE = 0.5
 """A last step of under a standard error leaves far less than one to go, which no held-out score can see."""
@@ -97,13 +97,24 @@ class Regression:
         rows = self.standard_rows
         intercept = Shared(self.family, rows, Design.ones(len(rows)), rows.x @ beta[:, 1:].T)
         if self.family is POISSON:
-            # From a rate that is far too high, Newton's method comes down by only a factor of e a step.
-            own = [rows.y.sum(), POISSON.predict(intercept.offset).sum()]
-            observed, expected = np.maximum(await sites.sum(own, f"{what}: outcome totals"), 1e-28)
-            start = np.log([observed / expected])
+            return await _common_log_rate(sites, rows, intercept.offset, f"{what}, common intercept")
         # The last step squares the error, and no standard error rests on the point before it.
         search = Search(
             start, tolerance=tolerance**0.5, radius=first_radius(self.family), free=np.ones(len(start), bool)
         )
         await fit_by_newton(sites, intercept.derivatives, search, f"{what}, common intercept", is_round=False)
         return search.beta
+
+
+async def _common_log_rate(sites: Pool, rows: Rows, scores: Floats, topic: str) -> Floats:
+    """Poisson's intercept has a closed form. It is repeated only if the rates were too extreme to sum."""
+    intercept = np.zeros(1)
+    for _ in range(MAX_STEPS):
+        totals = await sites.sum(
+            [rows.y.sum(), POISSON.predict(scores + intercept).sum()], f"{topic}: totals"
+        )
+        observed, expected = np.log(np.maximum(totals, 1e-25))
+        intercept += observed - expected
+        if abs(expected) < MAX_LOG_RATE - 10:
+            break
+    return await sites.agree(intercept, topic)

@@ -4,9 +4,14 @@ The k-th of d events at one time is compared with all rows then at risk, less k 
 sum over events or rows below is a running sum in time order, so nothing is quadratic in the rows.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 from medquorum.models.rows import Floats, Rows
+
+_SPAN = 300.0
+"""Risks are taken relative to levels this far apart on the log scale, so that no risk set underflows."""
 
 
 class RiskSets:
@@ -26,11 +31,14 @@ class RiskSets:
         self._since = np.searchsorted(event_clock, clock, side="left")
         self._gone = (np.arange(len(self._events)) - self._first) / (self._last - self._first)
 
-        # The floor keeps a far-off trial step from emptying a risk set.
-        shifted = np.maximum(scores[self._order] - scores.max(initial=-np.inf), -600)
+        ordered = scores[self._order]
+        highest = np.maximum.accumulate(ordered)[np.searchsorted(clock, clock, side="right") - 1]
+        top = ordered.max(initial=-np.inf)
+        self._levels = top - (top - highest) // _SPAN * _SPAN
+        shifted = ordered - self._levels
         self._risk = np.exp(shifted)
         self._totals = self._over_risk_sets(self._risk[:, None])[:, 0]
-        self.loss = float(np.log(self._totals).sum() - shifted[self._events].sum())
+        self.loss = float((np.log(self._totals) - shifted[self._events]).sum())
         self.expected = self._over_events(np.ones((len(self._events), 1)))[:, 0]
         """Each row's expected number of events."""
 
@@ -51,16 +59,27 @@ class RiskSets:
         return np.add.reduceat(values, starts, axis=0)[tie]
 
     def _over_risk_sets(self, values: Floats) -> Floats:
-        at_risk: Floats = np.cumsum(values, axis=0)[self._end]
+        at_risk: Floats = _running(values, self._levels)[self._end]
         return at_risk - self._gone[:, None] * self._over_ties(values[self._events])
 
     def _over_events(self, values: Floats) -> Floats:
         """For each row, the sum of the events' values, each times the row's share of that risk set."""
         rates = values / self._totals[:, None]
         running = np.zeros((len(rates) + 1, values.shape[1]))
-        running[:-1] = np.cumsum(rates[::-1], axis=0)[::-1]
-        sums = running[self._since]
+        levels = self._levels[self._events]
+        running[:-1] = _running(rates[::-1], -levels[::-1])[::-1]
+        sums = running[self._since] * np.exp(self._levels - np.r_[levels, np.inf][self._since])[:, None]
         sums[self._events] -= self._over_ties(self._gone[:, None] * rates)
         result = np.empty_like(sums)
         result[self._order] = self._risk[:, None] * sums
         return result
+
+
+def _running(values: Floats, levels: Floats) -> Floats:
+    """Running sums of rows whose unit is the exponential of their level. Levels never fall."""
+    sums = np.empty_like(values)
+    for start, end in pairwise([0, *np.flatnonzero(np.diff(levels)) + 1, len(values)]):
+        np.cumsum(values[start:end], axis=0, out=sums[start:end])
+        if start:
+            sums[start:end] += sums[start - 1] * np.exp(levels[start - 1] - levels[start])
+    return sums

@@ -10,7 +10,7 @@ Three things go wrong with plain Newton steps on real tables, and each has its r
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,7 +19,7 @@ from medquorum.models.rows import Floats
 
 Mask = NDArray[np.bool_]
 
-MAX_STEPS = 80
+MAX_STEPS = 100
 TOLERANCE = 1e-14
 """For the squared length of the last step, in standard errors."""
 RADIUS = 4.0
@@ -58,8 +58,10 @@ class Search:
         self.free = np.ones(len(start), bool) if free is None else free
         self._find_aliased = free is None
         self._tolerance, self._radius = tolerance, radius
-        # The last point that was kept, Newton's step from it, and how much of that step was tried.
-        self._point, self._step, self._decrement, self._share = start, np.zeros(0), math.inf, 0.0
+        # The last point that was kept, the derivatives and Newton's step there, and what was tried.
+        self._point, self._decrement = start, math.inf
+        self._score = self._step = self._tried = np.zeros(0)
+        self._kind: Literal["start", "full", "held", "leap"] = "start"
         self._first = self._information = np.zeros((0, 0))
         self._no_leap_until = 0
 
@@ -75,28 +77,31 @@ class Search:
         if self.steps == 1:
             self._first = information.copy()
         # Separation drives the information to zero. This keeps it just above rounding error.
-        information += np.diag(1e-13 * np.diag(self._first) + _NO_INFORMATION)
+        information += np.diag(
+            1e-13 * np.maximum(np.diag(self._first), np.diag(information)) + _NO_INFORMATION
+        )
         step = np.linalg.solve(information, score)
 
-        if self._share == LEAP:
-            self._no_leap_until = self.steps + 2
-            if at.loss > self.loss + 1 or _length(step) > RADIUS:
+        if self._kind == "leap":
+            # A leap may unsettle the other terms a little, which the next step repairs.
+            if at.loss > self.loss + min(1, 10 * self._decrement) or _length(step) > RADIUS:
+                self._no_leap_until = self.steps + 2 + self.steps // 4
                 return self._advance()
         elif at.loss > self.loss + 1e-3 + 1e-9 * abs(self.loss):
-            self._radius = self._share * _length(self._step) / 3
+            self._radius = _length(self._tried) / 3
             return self._advance()
-        elif 0 < self._share < 1:
+        elif self._kind == "held":
             self._radius *= 3
 
         decrement = float(score @ step)
-        crawling = self._share == 1 and decrement > self._decrement / 10
+        crawling = self._kind == "full" and decrement > self._decrement / 10
         self.converged = decrement < self._tolerance or (crawling and decrement < 1e-9)
         runaway = self._runaway(step, information) if crawling and not self.converged else None
         self._point, self.loss, self._information = self.beta, at.loss, information
-        self._step, self._decrement = step, decrement
+        self._score, self._step, self._decrement = score, step, decrement
         if runaway is None:
             return self._advance()
-        self._share = LEAP
+        self._kind = "leap"
         return self._moved(step + LEAP * runaway)
 
     def covariance(self) -> Floats:
@@ -118,9 +123,16 @@ class Search:
         return step
 
     def _advance(self) -> Floats:
-        length = _length(self._step)
-        self._share = 1.0 if length <= self._radius else self._radius / length
-        return self._moved(self._share * self._step)
+        self._kind, self._tried = "full", self._step
+        if _length(self._step) > self._radius:
+            # Levenberg's damping holds back the flat directions, and leaves the others their whole step.
+            values, vectors = np.linalg.eigh(self._information)
+            along = self._score @ vectors
+            dampings = np.linalg.norm(along) / self._radius * 0.7 ** np.arange(120)
+            steps = along / (np.maximum(values, 0) + dampings[:, None]) @ vectors.T
+            within = np.logical_and.accumulate(np.abs(steps).max(axis=1) <= 1.001 * self._radius)
+            self._kind, self._tried = "held", steps[within][-1]
+        return self._moved(self._tried)
 
     def _moved(self, step: Floats) -> Floats:
         beta = np.zeros_like(self._point)
