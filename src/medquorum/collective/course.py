@@ -1,7 +1,6 @@
 """The course of a study's rounds, as a pure function of their records. Sites and auditors both follow it."""
 
 import math
-from collections import deque
 from collections.abc import Mapping
 
 import numpy as np
@@ -29,16 +28,16 @@ class Course:
         self.survey = Survey(roster.names)
         self.weights: Mapping[str, float] = {}
         self.bound = math.nan
-        self._past: deque[Judged] = deque(maxlen=screens.MEMORY)
+        self._memory = screens.Memory()
 
     def start(self, weights: Mapping[str, float], bound: float) -> None:
         self.weights, self.bound = weights, bound
-        self._past.clear()
+        self._memory = screens.Memory()
 
     def judge(self, sites: tuple[str, ...], gram: Floats) -> dict[str, str]:
         """The coordinate-wise rules have no screen of their own, but no update may pass the bound."""
         rule = screens.SCREENS.get(self._screen, screens.norm)
-        return rule(self._evidence(sites, gram), list(self._past))
+        return rule(self._evidence(sites, gram), self._memory)
 
     def take(self, record: Record) -> None:
         """Move on by one round."""
@@ -46,7 +45,7 @@ class Course:
         self.rounds.append(Round(number, record.accepted, record.excluded, record.problem, record.unverified))
         if seen := record.screened:
             judged = Judged(self._evidence(seen.sites, gram_of(seen)), seen.excluded)
-            self._past.append(judged)
+            self._memory = self._memory.after(judged.evidence)
             self.survey.add(judged, opened=record.problem is None)
             self.bound = screens.next_bound(judged)
         elif record.length:
