@@ -51,12 +51,13 @@ def follow(history: History, name: str, numbered: Iterable[tuple[int, bytes]]) -
         raw.append((number, data))
         try:
             line = decode_line(data)
+            if isinstance(line, EntryLine):
+                entries.append(Entry(canonical(line.entry), line.signature))
         except (ValueError, RecursionError) as error:
             fail(number, f"not an entry or a block ({error})")
         if line.height != history.height + 1:
             fail(number, f"it belongs to block {line.height}, so lines were removed or reordered")
         if isinstance(line, EntryLine):
-            entries.append(Entry(canonical(line.entry), line.signature))
             if not history.is_authentic(entries[-1]):
                 fail(number, f"the entry is not what {line.entry.author!r} signed")
             continue

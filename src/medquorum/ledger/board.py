@@ -47,17 +47,12 @@ class Board:
         self._check(place)
         if self._me in self.rules.absent:
             self._follower.submit("back", Back(place.step, place.round))
-        return not (
-            self._is_closed(terms)
-            or self.rules.has_spoken(self._me, terms.phase)
-            or f"{place.step} {terms.phase}" in self._follower.outbox.entries
-        )
+        return not (self._is_closed(terms) or self._has_spoken(place, terms.phase))
 
     async def speak(self, place: Place, terms: Terms, attachment: bytes | None) -> None:
         """At most once for a phase's name, whatever its terms, and across restarts too."""
         if await self.may_speak(place, terms):
-            body = Say(place.step, place.round, terms)
-            self._follower.submit(f"{place.step} {terms.phase}", body, attachment)
+            self._say(place, terms.phase, Say(place.step, place.round, terms), attachment)
 
     async def listen(self, place: Place, terms: Terms) -> dict[str, bytes]:
         """What each site attached, once the phase has closed. One that had nothing to say has no bytes."""
@@ -67,8 +62,7 @@ class Board:
 
     async def attest(self, place: Place, verdict: Verdict, attachment: bytes | None) -> None:
         if self.rules.step == place.step and await self.may_speak(place, ATTEST):
-            body = Attest(place.step, place.round, verdict)
-            self._follower.submit(f"{place.step} {ATTEST.phase}", body, attachment)
+            self._say(place, ATTEST.phase, Attest(place.step, place.round, verdict), attachment)
 
     async def verdict(self, place: Place) -> Verdict:
         await self._wait(place, ATTEST, lambda: self.rules.is_deadlocked)
@@ -83,7 +77,7 @@ class Board:
             *(e for phase in rules.phases.values() for e in phase.spoke.values()),
         ]
         with self._store.transaction:
-            self._store.forget([f"secret {place.step}"])
+            self._store.forget([f"secret {place.step}", f"said {place.step}"])
             self._store.drop_attachments({entry.head.attachment or "" for entry in live})
         return rules.verdicts[place.step]
 
@@ -98,6 +92,18 @@ class Board:
         others = self.rules.members.keys() - {self._me}
         holders = sorted(others, key=lambda site: (site in self.rules.absent, site != sender, site))
         await self.replica.link.fetch(address, size, holders)
+
+    def _said(self, place: Place) -> list[str]:
+        """The rules forget an entry that came late, but the other sites have read it."""
+        return self._store.recall(f"said {place.step}", list[str]) or []
+
+    def _has_spoken(self, place: Place, phase: str) -> bool:
+        return self.rules.has_spoken(self._me, phase) or phase in self._said(place)
+
+    def _say(self, place: Place, phase: str, body: Say | Attest, attachment: bytes | None) -> None:
+        with self._store.transaction:  # The note reaches the disk with the entry.
+            self._store.note(f"said {place.step}", [*self._said(place), phase])
+            self._follower.submit(f"{place.step} {phase}", body, attachment)
 
     def _check(self, place: Place) -> None:
         if self.rules.step > place.step:

@@ -75,6 +75,7 @@ class Voter:
     def enter(self, epoch: int) -> None:
         """Call it inside a transaction."""
         self.promises.epoch, self.promises.cast = epoch, {}
+        self.promises.wish = max(self.promises.wish, epoch)
         self._store.note("promises", self.promises)
         self._votes = defaultdict(dict, {at: v for at, v in self._votes.items() if at[1] >= epoch - _WINDOW})
 

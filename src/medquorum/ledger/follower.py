@@ -4,6 +4,8 @@ It has no clock and never waits, so any schedule of events can be replayed. Afte
 full disk, it must be built again from its store.
 """
 
+from itertools import islice
+
 from medquorum.crypto.keys import Identity
 from medquorum.ledger.finality import Voter
 from medquorum.ledger.history import History, Rules
@@ -35,6 +37,11 @@ STALL = 24
 _BATCH = 64
 
 
+def _is_due(waited: int) -> bool:
+    """Whether to repeat something large. Doing so at every tick would swamp a slow line."""
+    return waited in (RESEND, 2 * RESEND) or (waited > 0 and waited % HEARTBEAT == 0)
+
+
 class Follower:
     def __init__(self, identity: Identity, rules: Rules, store: Store, link: Link) -> None:
         self._identity, self._store, self._link = identity, store, link
@@ -50,14 +57,16 @@ class Follower:
         self._logged: Block | None = None
         self._heights: dict[str, int] = {}
         self._wishes: dict[str, int] = {}
-        self._stuck = self._unheeded = self._urged = self._fruitless = 0
+        self._stuck = self._unheeded = self._urged = self._fruitless = self._behind = self._asked = 0
 
     @property
     def epoch(self) -> int:
         return self.voter.promises.epoch
 
     def start(self) -> None:
-        self._resend()
+        with self._store.transaction:
+            self.outbox.settle(())
+        self._resend(entries=True)
         self._send(self._status(asking=True))
         self._advance()
 
@@ -71,13 +80,13 @@ class Follower:
     def read(self, position: int, data: bytes) -> None:
         """Take the next message of this epoch's log."""
         message = decode(data)
-        if isinstance(message, Entry) and message.is_whole and self.history.is_authentic(message):
+        if isinstance(message, Entry) and message.is_whole:
             self.pending.add(position, message)
             # Only the author of a phase's last entry cuts, so that a phase takes one block.
             if message.head.author == self._identity.name and self.pending.needs_cut:
                 self._cut(only_if_ripe=True)
-        elif isinstance(message, Cut) and message.epoch == self.epoch and self.history.is_authentic(message):
-            self.pending.cut(position)
+        elif isinstance(message, Cut) and message.epoch == self.epoch:
+            self.pending.add(position, message)
         if self._logged is None and self.pending.backlog:
             self._advance()
 
@@ -87,40 +96,40 @@ class Follower:
             case Vote() as vote:
                 if self.voter.hear(vote):
                     self._advance()
-            case Status() as status if self.history.is_authentic(status):
-                self._hear_status(status)
+            case Status() as status:
+                if status.asking and status.height < (owed := self.history.owed(status)):
+                    self._send(Finals(self._identity.name, self._batch(status.height, owed)), status.author)
+                if self.history.is_authentic(status):
+                    self._hear_status(status)
             case Certified() as prepared:
                 self.voter.hear_prepared(prepared)
                 self._advance()
             case Finals(sender, blocks):
-                before = self.history.height
-                for final in blocks:
-                    if self.history.is_next(final, "commit"):
-                        self._finalise(final)
-                if self.history.height > before:
-                    self._send(self._status(asking=True), sender)
-                    self._advance()
+                self._catch_up(sender, blocks)
 
     def tick(self) -> None:
+        self._store.check()
         self.ticks += 1
-        busy = self.outbox.entries or self.voter.promises.lock or self.pending.entries()
+        others = [site for site in self.history.members if site != self._identity.name]
+        waiting = self.voter.is_member and self.outbox.entries
+        busy = waiting or self.voter.promises.lock or self.pending.entries()
         self._stuck = self._stuck + 1 if busy else 0
-        self._unheeded = self._unheeded + 1 if self.outbox.entries else 0
-        self._urged = self._urged + 1 if max(self._wishes.values(), default=0) > self.epoch else 0
+        self._unheeded = self._unheeded + 1 if waiting else 0
+        self._urged = self._urged + 1 if self._wish_of(1) > self.epoch else 0
         waited = max(self._stuck, self._unheeded)
         if waited >= RESEND:
-            self._resend()
-        if max(waited, self._urged) >= STALL << min(self._fruitless, 3):
+            self._resend(entries=_is_due(self._unheeded))
+        if self.voter.is_member and max(waited, self._urged) >= STALL << min(self._fruitless, 3):
             self.move()
         if self.ticks % HEARTBEAT == 0:
-            self._announce()
-        ahead = [site for site, height in self._heights.items() if height > self.history.height]
-        if not self.voter.is_member and self.ticks % HEARTBEAT == 0:
-            self._send(self._status(asking=True))  # A newcomer may not know today's members yet.
-        elif ahead or waited >= RESEND:
-            others = ahead or [site for site in self.history.members if site != self._identity.name]
-            if others:
-                self._send(self._status(asking=True), others[self.ticks % len(others)])
+            # A newcomer, or a site that was long away, may not know today's members and keys. So it asks all.
+            company = sum(self.ticks - self.heard.get(site, 0) <= 2 * HEARTBEAT for site in others)
+            self._announce(asking=not self.voter.is_member or company + 1 < self.history.quorum)
+        ahead = [site for site in others if self._heights.get(site, 0) > self.history.height]
+        self._behind = self._behind + 1 if ahead or waited else 0
+        if others and _is_due(self._behind):
+            self._asked += 1
+            self._send(self._status(asking=True), (ahead or others)[self._asked % len(ahead or others)])
 
     def move(self, epoch: int | None = None) -> None:
         """Ask for a new epoch, with a new log. It begins when a quorum asks."""
@@ -129,17 +138,19 @@ class Follower:
         if wish > promises.wish:
             promises.wish = wish
             self.voter.keep()
-            self._announce()
+            self._announce(asking=False)
         self._wishes[self._identity.name] = promises.wish
-        agreed = self._wish_of(self.history.quorum)
-        if agreed > self.epoch:
+        self._enter(self._wish_of(self.history.quorum))
+
+    def _enter(self, epoch: int) -> None:
+        if epoch > self.epoch:
             with self._store.transaction:
-                self.voter.enter(agreed)
+                self.voter.enter(epoch)
                 self._store.note("cursor", 0)
             self.pending, self._logged = Pending(self.history, 0), None
             self._stuck = self._unheeded = self._urged = 0
             self._fruitless += 1
-            self._resend()
+            self._resend(entries=True)
             self._advance()
 
     def _wish_of(self, count: int) -> int:
@@ -151,8 +162,6 @@ class Follower:
         self.heard[site] = self.ticks
         self._heights[site] = max(status.height, self._heights.get(site, 0))
         self._wishes[site] = max(status.wish, self._wishes.get(site, 0))
-        if status.asking and status.height < self.history.height:
-            self._send(Finals(self._identity.name, self._batch(status.height)), site)
         if status.asking and status.wish < self.epoch:
             self._send(self._status(asking=False), site)
         if status.wish > self.epoch:
@@ -161,12 +170,24 @@ class Follower:
             if joined > self.epoch:
                 self.move(joined)
 
-    def _batch(self, after: int) -> tuple[Certified, ...]:
+    def _catch_up(self, sender: str, blocks: tuple[Certified, ...]) -> None:
+        epochs = []
+        for final in blocks:
+            if self.history.is_next(final, "commit"):
+                self._finalise(final)
+                epochs.append(final.epoch)
+        if epochs:
+            # Its votes show that an epoch began, even where newcomers outnumber those who remember it.
+            self._enter(max(epochs))
+            self._send(self._status(asking=True), sender)
+            self._advance()
+
+    def _batch(self, after: int, last: int) -> tuple[Certified, ...]:
         batch: list[Certified] = []
         size = 0
-        for final in self._store.finals(after):
+        for final in islice(self._store.finals(after), min(last - after, _BATCH)):
             size += len(encode(final))
-            if batch and (size > MAX_BLOCK or len(batch) == _BATCH):
+            if batch and size > MAX_BLOCK:
                 break
             batch.append(final)
         return tuple(batch)
@@ -186,35 +207,36 @@ class Follower:
         members, waiting = self.history.members, len(self.outbox.entries)
         self.history.extend(final.block)
         if self.history.members != members:
-            self.pending.drop_strangers()
+            self.pending.read_again()
         self._logged = self.pending.next_block()
         with self._store.transaction:
             self._store.add(final)
             self._store.note("cursor", self.pending.cursor)
             self.voter.rise(same_members=self.history.members == members)
-            again = self.outbox.settle(final.block)
+            again = self.outbox.settle(final.block.entries)
         for entry in again:
             self._append(entry)
-        self._stuck = self._fruitless = 0
+        self._stuck = self._fruitless = self._behind = 0
         if len(self.outbox.entries) < waiting:
             self._unheeded = 0
 
-    def _resend(self) -> None:
-        logged = {entry.text for entry in self.pending.entries()}
-        for entry in self.outbox.entries.values():
-            # Once in the log, an entry is sent again only now and then, in case others see another log.
-            if entry.text not in logged or self.ticks % HEARTBEAT == 0:
-                self._append(entry)
+    def _resend(self, *, entries: bool) -> None:
+        if entries:
+            logged = {entry.text for entry in self.pending.entries()}
+            for entry in self.outbox.entries.values():
+                # Once in the log, an entry is sent again only after a long wait: others may see another log.
+                if entry.text not in logged or self._unheeded >= HEARTBEAT:
+                    self._append(entry)
         if self.pending.needs_cut:
             self._cut(only_if_ripe=False)
         for vote in self.voter.promises.cast.values():
             self._send(vote)
 
-    def _announce(self) -> None:
+    def _announce(self, *, asking: bool) -> None:
         """The prepared block goes first, so that a new epoch begins with it."""
         if self.voter.promises.lock and (self._stuck or self.voter.promises.wish > self.epoch):
             self._send(self.voter.promises.lock)
-        self._send(self._status(asking=False))
+        self._send(self._status(asking=asking))
 
     def _cut(self, *, only_if_ripe: bool) -> None:
         if not only_if_ripe or self.history.rules.is_ripe(self.pending.entries()):
@@ -225,7 +247,10 @@ class Follower:
         return Status.sign(self._identity, self.history.ledger, self.history.height, wish, asking)
 
     def _append(self, message: Entry | Cut) -> None:
-        self._link.append(self.epoch, encode(message))
+        self._store.check()
+        if self.voter.is_member:
+            self._link.append(self.epoch, encode(message))
 
     def _send(self, message: Message, to: str | None = None) -> None:
+        self._store.check()
         self._link.send(encode(message), to)

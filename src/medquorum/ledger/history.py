@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from medquorum.crypto.keys import Card
-from medquorum.ledger.messages import Block, Certified, Entry, Signed, Stage
+from medquorum.ledger.messages import Block, Certified, Entry, Signed, Stage, Status
 from medquorum.ledger.quorum import quorum
 
 
@@ -36,6 +36,7 @@ class History:
         self.members = dict(rules.members)
         """Those who finalise the next block."""
         self.seqs: dict[str, int] = {}
+        self._former: dict[str, tuple[Card, int]] = {}
 
     @property
     def quorum(self) -> int:
@@ -49,6 +50,15 @@ class History:
         else:
             return False
         return author in self.members and self.members[author].signed(purpose, signed, message.signature)
+
+    def owed(self, status: Status) -> int:
+        """Up to which height its author may read. A key that was retired is owed the block that says so."""
+        if self.is_authentic(status):
+            return self.height
+        card, height = self._former.get(status.author, (None, 0))
+        return (
+            height if card and card.signed("Status", status.statement(self.ledger), status.signature) else 0
+        )
 
     def fresh(self, entries: Sequence[Entry]) -> tuple[Entry, ...]:
         """Without the repeats: each author's numbers must rise."""
@@ -80,5 +90,8 @@ class History:
                 reasons.append(None)
             except Rejected as rejection:
                 reasons.append(str(rejection))
-        self.height, self.head, self.members = block.height, block.hash, dict(self.rules.members)
+        self.height, self.head = block.height, block.hash
+        if (members := dict(self.rules.members)) != self.members:
+            self._former |= {s: (c, self.height) for s, c in self.members.items() if members.get(s) != c}
+            self.members = members
         return reasons

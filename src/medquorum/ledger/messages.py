@@ -15,6 +15,8 @@ MAX_TEXT = 2**18
 MAX_ATTACHMENT = 2**20
 MAX_BLOCK = 4 * 2**20
 """A block ends with the entry that takes it past this many bytes."""
+MAX_DEPTH = 32
+"""Of an entry's body. Without it, whether an entry could be read would depend on the reader's stack."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Stage = Literal["prepare", "commit"]
@@ -36,6 +38,11 @@ class Text(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     attachment: Hex32 | None
 
 
+def _is_shallow(value: object, room: int) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return parts is None or (room > 0 and all(_is_shallow(part, room - 1) for part in parts))
+
+
 class Entry(Message, frozen=True):
     text: Annotated[bytes, msgspec.Meta(max_length=MAX_TEXT)]
     signature: Signature
@@ -43,6 +50,8 @@ class Entry(Message, frozen=True):
     """Sealed material for the participants. It is signed by hash, so it can be deleted and never exported."""
 
     def __post_init__(self) -> None:
+        if not _is_shallow(self.head.body, MAX_DEPTH):
+            raise ValueError("the entry is nested too deeply")
         if canonical(self.head) != self.text:
             raise ValueError("the entry is not in canonical form")
         if self.attachment is not None and digest(self.attachment) != self.head.attachment:

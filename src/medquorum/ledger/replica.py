@@ -41,6 +41,7 @@ class Replica:
     async def run(self) -> Any:
         """Follow the ledger until cancelled."""
         self.follower.start()
+        self._wake()
         await first_of(self._read_logs(), self._listen(), self._count_ticks())
 
     async def until(self, condition: Callable[[], object]) -> None:
@@ -65,8 +66,9 @@ class Replica:
         while True:
             epoch = self.follower.epoch
             await first_of(self._read_log(epoch), self.until(lambda e=epoch: self.follower.epoch != e))  # type: ignore[misc]
-            if epoch:  # Slower sites may still be reading the log that has just ended.
-                await self.link.drop_log(epoch - 1)
+            # Slower sites may still be reading the log before the present one.
+            for ended in range(max(epoch - 1, 0), min(epoch + 1, self.follower.epoch - 1)):
+                await self.link.drop_log(ended)
 
     async def _read_log(self, epoch: int) -> None:
         async for position, message in self.link.log(epoch, self.follower.pending.cursor):

@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,7 +33,8 @@ class Store:
 
     def __init__(self, path: Path | str, *, durable: bool = True) -> None:
         """Without `durable`, a transaction survives the end of the process but not a power cut."""
-        self.transaction = self._db = sqlite3.connect(path, timeout=30)
+        self._db = sqlite3.connect(path, timeout=30)
+        self._failure: sqlite3.Error | None = None
         self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         self._db.execute("PRAGMA secure_delete = FAST")
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -41,6 +43,22 @@ class Store:
             self._db.executescript(_TABLES)
         elif version != FORMAT:
             raise InputError(f"{path} has format {version}, from a later release. Upgrade medquorum.")
+
+    @property
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.check()
+        try:
+            with self._db:
+                yield
+        except sqlite3.Error as error:
+            self._failure = error
+            raise
+
+    def check(self) -> None:
+        """Once a write has failed, memory may hold promises that the disk does not. They must not be sent."""
+        if self._failure:
+            raise self._failure
 
     def close(self) -> None:
         self._db.close()
