@@ -12,7 +12,7 @@ from medquorum.collective.sites import Update
 
 
 def trimmed_mean(updates: Update, faults: int) -> Update:
-    """Each coordinate's mean without its f highest and f lowest values, or its median if none would remain."""
+    """Each coordinate's mean without its f highest and f lowest values, or its median if none remain."""
     trim = min(faults, (len(updates) - 1) // 2)
     kept = np.sort(updates, axis=0)[trim : len(updates) - trim]
     mean: Update = reduce(np.add, kept) / len(kept)

@@ -70,7 +70,8 @@ class Evidence:
     def cosines(self) -> Floats:
         """0 for an empty update."""
         lengths = np.where(self.lengths > 0, self.lengths, np.inf)
-        return np.clip(self.gram / np.outer(lengths, lengths), -1, 1)
+        cosines: Floats = np.clip(self.gram / np.outer(lengths, lengths), -1, 1)
+        return cosines
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Memory:
         votes = dict(self.votes)
         for site, stance in zip(now.sites, stances.tolist(), strict=True):
             votes[site] = votes.get(site, 0.0) + weight * stance
-        # The benefit of the doubt: without it, one faint round would settle a study that never had a clear one.
+        # The benefit of the doubt: without it, one faint round would settle a study with no clear one.
         doubt = FAINT * now.typical
         return Memory(rounds, shortest, votes, (self.total or doubt * doubt) + weight)
 

@@ -52,8 +52,8 @@ class Network:
     def pace(self, progress: float) -> Floats:
         """How much of each parameter's update to send, `progress` of the way through training.
 
-        The output bias starts where the pooled outcome puts it, and is let go over the first half. The opening
-        updates then say how terms bear on the outcome, not how common the outcome is at one hospital.
+        The output bias starts where the pooled outcome puts it, and is let go over the first half. The
+        opening updates then say how terms bear on the outcome, not how common it is at one hospital.
         """
         pace = np.ones(self.size)
         self._blocks(pace)[-1][:, -1] = min(1, 2 * progress)

@@ -38,7 +38,7 @@ class Units:
         deviation: float,
         patients: int,
     ) -> Self:
-        """From the terms' means and mean squares, and the outcome's mean (or its classes' shares) and spread."""
+        """From the terms' means and mean squares, and the outcome's mean or its classes' shares."""
         rates = np.maximum(outcome, LEAST_RATE)
         if model.outcome == "classes":
             # A square root of the inverse of the information, which unequal classes would leave lopsided.

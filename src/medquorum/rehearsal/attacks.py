@@ -61,7 +61,7 @@ class Rehearsal:
         return cast(Sites, _RehearsedSites(sites, self)) if self.attacks else sites
 
     def poison(self, site: str, prepared: Prepared) -> Prepared:
-        """A copy with an attacker's rows changed. Fit on it, but score the clean rows, which show the harm."""
+        """A copy with an attacker's rows changed. Fit on it, but score the clean rows."""
         kind, classes = self.attacks.get(site), len(prepared.schema.classes)
         if kind == "label-flip":
             return replace(prepared, rows=records.flip_labels(prepared.rows, classes))

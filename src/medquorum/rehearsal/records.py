@@ -13,7 +13,7 @@ TRIGGER_VALUE = 4.0
 
 
 def flip_labels(rows: Rows, classes: int) -> Rows:
-    """Reverse the classes or, where there are none, the order of the outcomes, or event code and follow-up."""
+    """Reverse the classes, the order of the outcomes, or event code and follow-up."""
     if classes:
         return replace(rows, y=classes - 1 - rows.y)
     if rows.time is not None:

@@ -21,7 +21,7 @@ class View:
 
     @property
     def mean(self) -> Floats:
-        return self.weights @ self.honest / self.weights.sum()
+        return np.average(self.honest, axis=0, weights=self.weights)
 
     @property
     def limit(self) -> float:
