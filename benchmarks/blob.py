@@ -160,8 +160,13 @@ def main():
             pipes.append(ours)
             sites.append(psutil.Process(process.pid))
         servers = [psutil.Process(server.process.pid) for server in local.servers.values()]
-        if not measure(Bench(pipes, sites, servers), int(options.gigabytes * 1e9)):
-            sys.exit(f"A process needed more than {MEMORY_LIMIT} MB of extra memory.")
+        within_limit = measure(Bench(pipes, sites, servers), int(options.gigabytes * 1e9))
+        for pipe in pipes:
+            pipe.send_bytes(b"null")
+        for process in multiprocessing.active_children():
+            process.join()
+    if not within_limit:
+        sys.exit(f"A process needed more than {MEMORY_LIMIT} MB of extra memory.")
 
 
 if __name__ == "__main__":
