@@ -9,7 +9,8 @@ from lifelines import CoxPHFitter
 
 import medquorum
 from medquorum.runtime.demo import hospitals
-from medquorum.runtime.launch import named_by_stem, tidy_names
+from medquorum.runtime.launch import named_by_stem
+from medquorum.runtime.names import tidy_names
 
 FEATURES = ["age", "diabetes", "systolic_bp"]
 

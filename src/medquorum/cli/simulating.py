@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medquorum.cli.terminal import Commands, aligned, counting, say, section, ticker
+from medquorum.cli.terminal import Commands, add_command, aligned, counting, say, section, ticker
 from medquorum.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,23 +15,14 @@ if TYPE_CHECKING:
 
 
 def register(commands: Commands) -> None:
-    demo = commands.add_parser(
-        "demo",
-        help="five made-up hospitals, one poisoned",
-        description="Train across five made-up hospitals, one of them poisoned, with the screen and without.",
-    )
+    demo = add_command(commands, "demo", _demo, "five made-up hospitals, one poisoned")
     either = demo.add_mutually_exclusive_group()
     either.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: medquorum-demo)")
     either.add_argument(
         "--write-data", type=Path, metavar="DIR", help="only write the hospitals' files, to practise on"
     )
-    demo.set_defaults(run=_demo)
 
-    simulate = commands.add_parser(
-        "simulate",
-        help="run a study among several sites on this machine",
-        description="Run a study with the real ledger and cryptography. An interrupted run resumes.",
-    )
+    simulate = add_command(commands, "simulate", _simulate, "run a study among several sites on this machine")
     simulate.add_argument("study", type=Path, metavar="STUDY", help="the study file")
     simulate.add_argument(
         "data", type=Path, nargs="+", metavar="DATA", help="a file per site, named by its stem"
@@ -61,7 +52,20 @@ def register(commands: Commands) -> None:
         metavar="SITE@ROUND",
         help="make a site miss a round, or several: north@3-7",
     )
-    simulate.set_defaults(run=_simulate, after_interrupt="Run the same command again to resume.")
+    faults.add_argument(
+        "--crash",
+        type=_drop,
+        action="append",
+        default=[],
+        metavar="SITE@ROUND",
+        help="with --network: kill a site's process in that round, and start it again",
+    )
+    simulate.add_argument(
+        "--network",
+        action="store_true",
+        help="a process for each site, over local brokers (needs nats-server)",
+    )
+    simulate.set_defaults(after_interrupt="Run the same command again to resume.")
 
 
 def _alpha(text: str) -> float:
@@ -90,6 +94,7 @@ def _drop(text: str) -> tuple[str, range]:
 
 
 def _simulate(args: argparse.Namespace) -> None:
+    """Run a study with the real ledger and cryptography. An interrupted run resumes."""
     from medquorum.cli.summary import summarise
     from medquorum.runtime.launch import simulate
 
@@ -97,13 +102,23 @@ def _simulate(args: argparse.Namespace) -> None:
     for site, kind in args.attack:
         if attacks.setdefault(site, kind) != kind:
             raise InputError(f"{site} is given two attacks, {attacks[site]} and {kind}.\nGive each site one.")
-    drops: dict[str, set[int]] = {}
-    for site, rounds in args.drop:
-        drops.setdefault(site, set()).update(rounds)
     with ticker() as progress:
         study, sites = _inputs(args)
-        run = simulate(study, sites, out=args.out, attacks=attacks, drops=drops, progress=progress)
+        run = simulate(
+            study,
+            sites,
+            out=args.out,
+            attacks=attacks,
+            drops=_by_site(args.drop),
+            network=args.network,
+            crashes=_by_site(args.crash),
+            progress=progress,
+        )
     summarise(run)
+
+
+def _by_site(given: list[tuple[str, range]]) -> dict[str, set[int]]:
+    return {site: {each for name, rounds in given if name == site for each in rounds} for site, _ in given}
 
 
 def _inputs(args: argparse.Namespace) -> "tuple[StudySource, Mapping[str, object]]":
@@ -122,6 +137,7 @@ def _inputs(args: argparse.Namespace) -> "tuple[StudySource, Mapping[str, object
 
 
 def _demo(args: argparse.Namespace) -> None:
+    """Train across five made-up hospitals, one of them poisoned, with the screen and without."""
     from medquorum.cli.summary import left_out, next_steps
     from medquorum.runtime import demo
 

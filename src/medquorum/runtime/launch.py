@@ -1,25 +1,20 @@
 """From what a user has at hand to a simulation. Every check that needs no data comes before any is read."""
 
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar
 
 from medquorum.data import cut
 from medquorum.data.tables import Table, read_table
 from medquorum.errors import InputError
 from medquorum.rehearsal.attacks import KINDS, check
 from medquorum.runtime.compatibility import usable_study
+from medquorum.runtime.names import folded, tidy, tidy_names
 from medquorum.runtime.simulation import Run, simulate_sites
 from medquorum.runtime.spelling import nearest
 from medquorum.runtime.study import Study, StudySource
-
-T = TypeVar("T")
-
-MAX_NAME = 64
 
 
 def simulate(
@@ -29,6 +24,8 @@ def simulate(
     out: str | PathLike[str],
     attacks: Mapping[str, str] | None = None,
     drops: Mapping[str, Collection[int]] | None = None,
+    network: bool = False,
+    crashes: Mapping[str, Collection[int]] | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Run:
     """Run a study among several sites on this machine, and write the run folder `out`.
@@ -39,6 +36,8 @@ def simulate(
         out: a new or empty folder, or that of an interrupted run, which is then resumed.
         attacks: sites that misbehave, such as `{"east": "label-flip"}`.
         drops: the rounds that sites miss, such as `{"east": [3, 4]}`.
+        network: run a process for each site, over real brokers on this machine. It needs nats-server.
+        crashes: with `network`, the rounds in which sites are killed, to start again at once.
         progress: called with a line of text at each step. `print` will do.
     """
     if not isinstance(sites, Mapping):
@@ -48,12 +47,21 @@ def simulate(
     checked = usable_study(study, len(sites))
     sources = tidy_names(sites)
     attacks, drops = checked_faults(checked, sources, attacks or {}, drops or {})
+    _, crashes = checked_faults(checked, sources, {}, crashes or {})
+    if crashes and not network:
+        raise InputError("--crash kills a site's process, and sites have one only with --network.\nAdd it.")
     if drops and checked.exact:
         (progress or warnings.warn)(
             "warning: an exact fit waits for all its sites, so an absence changes nothing. "
             'To rehearse one, set strategy = "fedavg" under [training].'
         )
     tables = {site: _read(site, source, progress) for site, source in sources.items()}
+    if network:
+        from medquorum.runtime.networked import simulate_network
+
+        return simulate_network(
+            checked, tables, Path(out), attacks=attacks, drops=drops, crashes=crashes, progress=progress
+        )
     return simulate_sites(checked, tables, Path(out), attacks=attacks, drops=drops, progress=progress)
 
 
@@ -81,12 +89,12 @@ def cut_into_sites(
 def named_by_stem(paths: Sequence[Path]) -> dict[str, Path]:
     """`north.csv.gz` is the site `north`. Files with one stem take their folder's name too."""
     stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
-    counts = Counter(_folded(stem) for stem in stems)
+    counts = Counter(folded(stem) for stem in stems)
     named: dict[str, Path] = {}
     for path, stem in zip(paths, stems, strict=True):
         if path.is_dir():
             raise InputError(f"{path} is a folder.\nName each site's file, as in {path / '*.csv'}.")
-        site = stem if counts[_folded(stem)] == 1 else f"{path.resolve().parent.name}-{stem}"
+        site = stem if counts[folded(stem)] == 1 else f"{path.resolve().parent.name}-{stem}"
         if site in named:
             fault = (
                 "is named twice" if path.resolve() == named[site].resolve() else f"and {named[site]} clash"
@@ -94,21 +102,6 @@ def named_by_stem(paths: Sequence[Path]) -> dict[str, Path]:
             raise InputError(f"{path} {fault}.\nGive each site one file, with a name of its own.")
         named[site] = path
     return named
-
-
-def tidy_names(sites: Mapping[str, T]) -> dict[str, T]:
-    """The same sites, under names that can be printed and told apart."""
-    given: dict[str, str] = {}
-    for site in sites:
-        name = _tidy(site)
-        if not 0 < len(name) <= MAX_NAME:
-            raise InputError(f'"{name[:80]}" cannot name a site.\nUse 1 to {MAX_NAME} characters.')
-        if (other := given.setdefault(_folded(name), site)) != site:
-            raise InputError(
-                f"the sites {other!r} and {site!r} differ only in case, spacing or hidden characters.\n"
-                "Rename one, or spell them alike if they are one site."
-            )
-    return {_tidy(site): value for site, value in sites.items()}
 
 
 def checked_faults(
@@ -119,14 +112,14 @@ def checked_faults(
         _require(kind, KINDS, "attack")
     check(attacks, exact=study.exact)
     for site in (*attacks, *drops):
-        _require(_tidy(site), sites, "site")
+        _require(tidy(site), sites, "site")
     if len(attacks) == len(sites):
         raise InputError("every site attacks.\nLeave some honest, or there is nothing to rehearse.")
     last = study.training.rounds
     for site, rounds in drops.items():
         if not study.exact and not all(1 <= each <= last for each in rounds):
             raise InputError(
-                f"{site} is to miss a round that never comes.\nThe study has rounds 1 to {last}."
+                f"{site} is to fail in a round that never comes.\nThe study has rounds 1 to {last}."
             )
     return tidy_names(attacks), tidy_names(drops)
 
@@ -135,12 +128,3 @@ def _require(word: str, known: Iterable[str], what: str) -> None:
     if word not in known:
         guess = f'Did you mean "{close}"? ' if (close := nearest(word, known)) else ""
         raise InputError(f'there is no {what} "{word}".\n{guess}The {what}s are {", ".join(known)}.')
-
-
-def _tidy(name: object) -> str:
-    spaced = " ".join(unicodedata.normalize("NFC", str(name)).split())
-    return "".join(c if c.isprintable() else "_" for c in spaced)
-
-
-def _folded(name: str) -> str:
-    return _tidy(name).casefold()

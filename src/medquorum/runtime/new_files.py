@@ -18,6 +18,11 @@ def refuse_existing(path: Path) -> None:
         raise InputError(f"{path} exists, and is never overwritten.\nChoose another name.")
 
 
+def refuse_content(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not empty, and nothing is overwritten.\nName a new folder.")
+
+
 def write_new(path: Path, content: bytes) -> None:
     refuse_existing(path)
     path.parent.mkdir(parents=True, exist_ok=True)

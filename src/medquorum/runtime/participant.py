@@ -30,6 +30,8 @@ from medquorum.runtime.study import Study
 from medquorum.transport.blobs import Blobs
 from medquorum.transport.link import Link
 
+STORE, BLOBS = "ledger.sqlite", "blobs"
+
 
 class Network(Protocol):
     def link(
@@ -44,6 +46,8 @@ class Manner:
     durable: bool = True
     tick: float = TICK
     deadline: float | None = None
+    admits: Callable[[str], bool] = lambda site: True
+    """Whether a participant may still be served, now that the consortium may have removed it."""
 
 
 def charter_of(cards: Collection[Card], study: bytes, secret: bytes, proposal: str | None = None) -> Charter:
@@ -63,9 +67,11 @@ async def seated(
     masked: bool,
 ) -> AsyncIterator[Seat]:
     """Open a site's copy of a study. The caller runs `seat.board.replica`."""
-    rules, blobs = StudyRules(charter), Blobs(folder / "blobs", durable=manner.durable)
-    with closing(Store(folder / "ledger.sqlite", durable=manner.durable)) as store:
-        async with network.link(rules.ledger, blobs, lambda: rules.members) as link:
+    rules, blobs = StudyRules(charter), Blobs(folder / BLOBS, durable=manner.durable)
+    with closing(Store(folder / STORE, durable=manner.durable)) as store:
+        async with network.link(
+            rules.ledger, blobs, lambda: list(filter(manner.admits, rules.members))
+        ) as link:
             board = Board(Replica(identity, rules, store, link, manner.tick), rules, manner.deadline)
             yield Seat(board, blobs, StudyKeys.of(secret), Roster(tuple(rules.members), masked))
 
@@ -102,8 +108,28 @@ class Diary:
         return msgspec.structs.replace(results, seconds=seconds, disclosures=list(self._disclosures.values()))
 
 
-async def release(session: Session, charter: Charter, outcome: Outcome, results: Results) -> dict[str, bytes]:
-    """Agree on the results to the byte, and attest the files made from them."""
+def count_restart(seat: Seat) -> int:
+    """Note that the site's program is starting. Returns how often it had before."""
+    store = seat.board.replica.store
+    before = store.recall("starts", int) or 0
+    with store.transaction:
+        store.note("starts", before + 1)
+    return before
+
+
+async def release(
+    session: Session,
+    charter: Charter,
+    outcome: Outcome,
+    results: Results,
+    restarts: int | None = None,
+    extra: Mapping[str, bytes] = {},
+) -> dict[str, bytes]:
+    """Agree on the results to the byte, and attest the files. Only a site on a network has `restarts`."""
+    if restarts is not None:
+        counts = await session.gather(restarts, int, "how often each site restarted")
+        restarted = {site: count for site, count in counts.items() if count}
+        results = msgspec.structs.replace(results, transport="nats", restarts=restarted)
     fingerprints = {card.name: card.fingerprint for card in charter.members}
     mine = as_json(msgspec.structs.replace(results, fingerprints=fingerprints))
 
@@ -116,7 +142,7 @@ async def release(session: Session, charter: Charter, outcome: Outcome, results:
 
     agreed = bytes((await session.adopt(mine, accepts, Verdict("results", "the results"), [])).values or b"")
     rendered = report.render(msgspec.json.decode(agreed, type=Results))
-    files = {MODEL_FILE: outcome.model, RESULTS_FILE: agreed, **rendered}
+    files = {MODEL_FILE: outcome.model, RESULTS_FILE: agreed, **rendered, **extra}
     await session.release(files)
     return files
 

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import shutil
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,9 +26,11 @@ from medquorum.rehearsal.absence import Absentee
 from medquorum.rehearsal.attacks import Rehearsal
 from medquorum.report.results import Results
 from medquorum.runtime import folder
+from medquorum.runtime.new_files import refuse_content
 from medquorum.runtime.participant import Diary, Manner, charter_of, release, seated
 from medquorum.runtime.program import run_study
 from medquorum.runtime.study import Study
+from medquorum.runtime.threads import run_to_end
 from medquorum.transport.embedded import Hub
 
 T = TypeVar("T")
@@ -96,11 +97,10 @@ def workspace(
     work, digests = out / folder.UNFINISHED, {site: table.digest() for site, table in tables.items()}
     inputs, existed = digest(canonical([study, digests, faults])), out.exists()
     resumed = (work / _PLAN_FILE).is_file()
-    if existed and not resumed and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(
-            f"{out} exists and is not empty, and nothing is ever overwritten.\nName a new folder."
-        )
-    work.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not resumed:
+        refuse_content(out)
+    out.mkdir(parents=True, exist_ok=True)
+    work.mkdir(mode=0o700, exist_ok=True)
     if not resumed:
         (work / _PLAN_FILE).write_bytes(folder.as_json(Plan(1, inputs, secrets.token_bytes(32))))
     plan = folder.parse((work / _PLAN_FILE).read_bytes(), Plan, str(work / _PLAN_FILE))
@@ -140,17 +140,10 @@ async def _simulate(
     resumed: bool,
 ) -> Run:
     names, charter, rehearsal = sorted(tables), plan.charter(study, tables), Rehearsal(attacks, study.seed)
-    local: dict[str, list[str]] = {}
 
-    async def take_part(seat: Seat) -> dict[str, bytes]:
-        diary = Diary(study, progress if seat.me == names[0] else None)
-        session = Absentee(seat, study.aggregation, watch=diary)
-        session.away = drops.get(seat.me, ())
-        poison = partial(rehearsal.poison, seat.me)
-        outcome = await run_study(rehearsal.sites(session), study, tables[seat.me], poison)
-        local[seat.me] = outcome.local
-        results = msgspec.structs.replace(diary.complete(outcome.results), rehearsed=dict(attacks))
-        return await release(session, charter, outcome, results)
+    def take_part(seat: Seat) -> Coroutine[Any, Any, tuple[dict[str, bytes], list[str]]]:
+        tell = progress if seat.me == names[0] else None
+        return rehearse(seat, study, tables[seat.me], rehearsal, drops.get(seat.me, ()), tell)
 
     async with AsyncExitStack() as stack:
         masked, seats = study.aggregation.protection == "masked", []
@@ -162,13 +155,33 @@ async def _simulate(
             epoch = 1 + max(seat.board.replica.follower.voter.promises.wish for seat in seats)
             for seat in seats:
                 seat.board.replica.follower.move(epoch)
-        files = (await all_sites(seats, take_part))[0]
-        store = seats[0].board.replica.store
-        everything = {folder.STUDY_FILE: folder.as_json(study), **files}
-        folder.write(out, charter, store, seats[0].blobs, seats[0].keys, everything)
-    return Run(
-        out, msgspec.json.decode(files[folder.RESULTS_FILE], type=Results), dict(sorted(local.items()))
-    )
+        ends = await all_sites(seats, take_part)
+        write_folder(out, seats[0], study, files := ends[0][0])
+    local = {site: lines for site, (_, lines) in zip(names, ends, strict=True)}
+    return Run(out, msgspec.json.decode(files[folder.RESULTS_FILE], type=Results), local)
+
+
+async def rehearse(
+    seat: Seat,
+    study: Study,
+    table: Table,
+    rehearsal: Rehearsal,
+    away: Collection[int],
+    progress: Progress | None,
+    restarts: int | None = None,
+) -> tuple[dict[str, bytes], list[str]]:
+    """A simulated site's program, with its faults. Gives the attested files, and the site's own lines."""
+    diary = Diary(study, progress)
+    session = Absentee(seat, study.aggregation, watch=diary)
+    session.away = away
+    outcome = await run_study(rehearsal.sites(session), study, table, partial(rehearsal.poison, seat.me))
+    results = msgspec.structs.replace(diary.complete(outcome.results), rehearsed=dict(rehearsal.attacks))
+    return await release(session, seat.board.rules.charter, outcome, results, restarts), outcome.local
+
+
+def write_folder(out: Path, seat: Seat, study: Study, files: Mapping[str, bytes]) -> None:
+    everything = {folder.STUDY_FILE: folder.as_json(study), **files}
+    folder.write(out, seat.board.rules.charter, seat.board.replica.store, seat.blobs, seat.keys, everything)
 
 
 async def all_sites(seats: Collection[Seat], program: Callable[[Seat], Coroutine[Any, Any, T]]) -> list[T]:
@@ -180,23 +193,3 @@ async def all_sites(seats: Collection[Seat], program: Callable[[Seat], Coroutine
         for task in programs:
             task.cancel()
         await asyncio.gather(*programs, return_exceptions=True)
-
-
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, which also works where a loop is running already, as in a notebook."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        loop = asyncio.new_event_loop()
-        task = loop.create_task(work)
-        try:
-            with ThreadPoolExecutor(1) as thread:
-                try:
-                    return thread.submit(loop.run_until_complete, task).result()
-                finally:
-                    loop.call_soon_threadsafe(task.cancel)
-        finally:
-            loop.close()
-    return asyncio.run(work)

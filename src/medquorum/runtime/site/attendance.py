@@ -1,0 +1,179 @@
+"""A site's attendance at one approved study: it runs the program, and then serves those who lag behind."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable
+from itertools import takewhile
+
+import msgspec
+
+from medquorum.collective.session import Session
+from medquorum.collective.step import Seat
+from medquorum.data.tables import Table
+from medquorum.errors import InputError, MedquorumError, StudyStopped
+from medquorum.ledger.consortium import Finish, Request
+from medquorum.ledger.history import History
+from medquorum.ledger.replica import first_of
+from medquorum.ledger.study import StudyRules
+from medquorum.runtime.folder import as_json
+from medquorum.runtime.participant import Diary, Manner, Network, count_restart, release, seated
+from medquorum.runtime.program import run_study
+from medquorum.runtime.site.proposals import Case, Consent, Finished, today
+from medquorum.runtime.site.status import StudyStatus, present
+from medquorum.runtime.threads import in_thread
+
+APPROVALS_FILE = "approvals.json"
+RETRY = 5.0
+_GRACE = 2.0
+"""So that sites which meet the same fault all name it, before the first to report it ends the study."""
+_LOOK = 0.5
+logger = logging.getLogger(__name__)
+
+
+class Attendance:
+    def __init__(
+        self,
+        case: Case,
+        network: Network,
+        submit: Callable[[Request], None],
+        is_member: Callable[[str], bool],
+    ) -> None:
+        self.case, self._network, self._submit, self._is_member = case, network, submit, is_member
+        self.status = StudyStatus()
+
+    async def run(self) -> None:
+        """Until cancelled. What the operator can mend, such as a full disk, is tried again."""
+        while True:
+            try:
+                table = None if self.case.is_finished else await asyncio.to_thread(self._approved_data)
+                self.status.problem = None
+                await self._attend(table)
+            except (InputError, OSError, sqlite3.Error) as error:
+                self._report(str(error))
+            await asyncio.sleep(RETRY)
+
+    def _report(self, problem: str) -> None:
+        if problem != self.status.problem:
+            logger.warning("study %s: %s", self.case.short, problem)
+        self.status.problem, self.status.waiting = problem, None
+
+    def _valid_consent(self) -> Consent:
+        case, consent = self.case, self.case.consent
+        approvals = dict(case.proposal.approvals)
+        if consent is None or consent.approval != approvals.get(case.identity.name):
+            raise InputError("this site's approval is not on the ledger yet.")
+        for site, approval in approvals.items():
+            if approval.expires < today() and site not in case.proposal.left:
+                raise InputError(
+                    f"the approval of {site} expired on {approval.expires}. "
+                    f"That site can renew it with `medquorum study approve {case.short}`."
+                )
+        return consent
+
+    def _approved_data(self) -> Table:
+        consent = self._valid_consent()
+        table, data = self.case.read_data(consent.dataset)
+        if data != consent.approval.data:
+            raise InputError(
+                f'the data set "{consent.dataset}" or its opt-out list has changed since the approval. '
+                f"Put the approved file back, or run `medquorum study approve {self.case.short}` again."
+            )
+        return table
+
+    async def _attend(self, table: Table | None) -> None:
+        case, options = self.case, self.case.study.aggregation
+        manner = Manner(deadline=options.deadline, admits=self._is_member)
+        masked = options.protection == "masked"
+        async with seated(
+            case.folder, case.identity, case.charter, case.secret, self._network, manner, masked=masked
+        ) as seat:
+            await first_of(seat.board.replica.run(), self._work(seat, table))
+
+    async def _work(self, seat: Seat, table: Table | None) -> None:
+        case = self.case
+        try:
+            if table is not None:
+                case.finish(await first_of(self._take_part(seat, table), self._watch(seat)))
+            if case.identity.name not in case.proposal.heads and (finished := case.finished):
+                self._submit(Finish(case.proposal.id, finished.head))
+            self.status.line, self.status.waiting = "finished", None
+        except StudyStopped as stop:
+            self._report(str(stop.__cause__ or stop))
+            await asyncio.sleep(_GRACE)
+            self._submit(case.leaving("failed", str(stop)))
+        await asyncio.Future()
+
+    async def _take_part(self, seat: Seat, table: Table) -> Finished:
+        case, study, restarts = self.case, self.case.study, count_restart(seat)
+        signed = [
+            {"entry": e.head, "signature": e.signature} for _, e in sorted(case.proposal.signed.items())
+        ]
+
+        async def program() -> tuple[dict[str, bytes], list[str]]:
+            diary = Diary(study, self._progress)
+            session = Session(seat, study.aggregation, consent=self._ask_operator, watch=diary)
+            outcome = await run_study(session, study, table)
+            extra = {APPROVALS_FILE: as_json(msgspec.to_builtins(signed, order="sorted"))}
+            results = diary.complete(outcome.results)
+            return await release(session, case.charter, outcome, results, restarts, extra), outcome.local
+
+        try:
+            files, local = await in_thread(program())
+        except (StudyStopped, OSError, sqlite3.Error):
+            raise
+        except Exception as error:
+            # Its message may quote a patient's value, so the other sites get only these words.
+            cause = (
+                "its data does not fit the study"
+                if isinstance(error, MedquorumError)
+                else "an internal error"
+            )
+            raise StudyStopped(f"{cause}. That site's `medquorum study show` says more.") from error
+        return Finished(_last_block(seat), files, local)
+
+    def _progress(self, line: str) -> None:
+        self.status.line = line
+        logger.info("study %s: %s", self.case.short, line)
+
+    async def _ask_operator(self, step: int, problem: str) -> None:
+        self._report(f"{problem} To go on, every site runs `medquorum study resume {self.case.short}`.")
+        self.status.paused_at = step
+        while not self.case.go_ahead(step).exists():
+            await asyncio.sleep(_LOOK)
+        self.status.problem = self.status.paused_at = None
+
+    async def _watch(self, seat: Seat) -> Finished:
+        """Say whom the study waits for, and stop when its approval lapses or it can never go on."""
+        rules, follower, left = seat.board.rules, seat.board.replica.follower, self.case.proposal.left
+        still, height = 0, -1
+        while True:
+            await asyncio.sleep(_LOOK)
+            self._valid_consent()
+            still, height = still + 1 if follower.history.height == height else 0, follower.history.height
+            self.status.waiting = _waiting(seat) if still * _LOOK >= 2 else None
+            for terms, phase in rules.phases.items():
+                able = (rules.members.keys() - left.keys() | phase.spoke.keys()) - set(terms.excused)
+                if self.case.identity.name in phase.spoke and len(able) < terms.need:
+                    raise StudyStopped(f"the study cannot go on without {', '.join(left)}.")
+
+
+def _last_block(seat: Seat) -> str:
+    """The one that ended the study. Entries that came too late may follow it."""
+    rules = StudyRules(seat.board.rules.charter)
+    history = History(rules)
+    for final in takewhile(lambda _: not rules.released, seat.board.replica.store.finals()):
+        history.extend(final.block)
+    return history.head
+
+
+def _waiting(seat: Seat) -> str | None:
+    follower, awaited = seat.board.replica.follower, seat.board.rules.awaited()
+    silent = sorted(set(seat.roster.names) - {seat.me, *present(follower)})
+    if len(seat.roster.names) - len(silent) < seat.roster.quorum:
+        return (
+            f"waiting for a quorum of {seat.roster.quorum} sites: nothing is heard from {', '.join(silent)}"
+        )
+    if follower.outbox.entries:
+        return "waiting for the brokers to take this site's entry"
+    return f"waiting for {', '.join(awaited[1])} ({awaited[0]})" if awaited else None

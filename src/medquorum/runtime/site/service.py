@@ -1,0 +1,165 @@
+"""The site's service. It dials out, follows the consortium's ledger, and attends the approved studies."""
+
+import asyncio
+import logging
+import sqlite3
+from contextlib import closing, suppress
+
+import msgspec
+from filelock import Timeout
+
+from medquorum.crypto.keys import Identity
+from medquorum.errors import InputError
+from medquorum.ledger.consortium import ConsortiumRules, Proposal, Request
+from medquorum.ledger.replica import Replica, first_of
+from medquorum.ledger.store import Store
+from medquorum.runtime.site.attendance import RETRY, Attendance
+from medquorum.runtime.site.desk import Desk, Invitation
+from medquorum.runtime.site.home import Home, read_json, write_whole
+from medquorum.runtime.site.membership import brokers_from_text
+from medquorum.runtime.site.proposals import Case
+from medquorum.runtime.site.settings import egress
+from medquorum.runtime.site.status import Status, present
+from medquorum.transport.blobs import Blobs
+from medquorum.transport.nats import Network, connect, diagnose
+
+_LOOK = 0.2
+logger = logging.getLogger(__name__)
+
+
+async def serve(home: Home) -> None:
+    """Until cancelled. All that matters is on disk, so after any fault it simply starts again from there."""
+    brokers_from_text(Desk(home).brokers), egress(home)
+    try:
+        lock = home.lock.acquire(timeout=1)
+    except Timeout:
+        raise InputError(f"the service of {home.folder} is running already.") from None
+    with lock:
+        home.status_file.unlink(missing_ok=True)
+        while True:
+            try:
+                await _connect(Desk(home))
+            except (InputError, OSError, sqlite3.Error) as error:
+                logger.warning("%s Trying again in %d seconds.", error, RETRY)
+                await asyncio.sleep(RETRY)
+
+
+async def login_of(desk: Desk) -> Identity:
+    """The newest key that a broker knows, so that a site stays connected while its new card is passed on."""
+    brokers = brokers_from_text(desk.brokers)
+    for identity in reversed(desk.identities if len(desk.identities) > 1 else ()):
+        findings = await diagnose(brokers, identity, egress(desk.home))
+        if any(finding.cause in ("ok", "jetstream") for finding in findings):
+            return identity
+    return desk.identities[-1]
+
+
+async def _connect(desk: Desk) -> None:
+    """Returns when the brokers or this site's key have changed."""
+    home, rules = desk.home, ConsortiumRules(desk.invitation.founding)
+    identity = desk.holder_of(desk.rules.members.get(desk.name)) or desk.identities[-1]
+    with closing(Store(home.ledger_file)) as store:
+        async with (
+            connect(brokers_from_text(desk.brokers), await login_of(desk), egress(home)) as network,
+            network.link(rules.ledger, Blobs(home.folder / "blobs"), lambda: rules.members) as link,
+        ):
+            service = _Service(desk, network, Replica(identity, rules, store, link), rules)
+            try:
+                await first_of(service.replica.run(), service.look_after())
+            finally:
+                await service.let_go(set(service.tasks))
+
+
+class _Service:
+    def __init__(self, desk: Desk, network: Network, replica: Replica, rules: ConsortiumRules) -> None:
+        self._desk, self._home, self._network = desk, desk.home, network
+        self.replica, self._rules, self._follower = replica, rules, replica.follower
+        self.tasks: dict[str, tuple[Attendance, asyncio.Task[None]]] = {}
+        self._status, self._written, self._refused = Status(), b"", 0.0
+
+    async def look_after(self) -> None:
+        self._sign_again()
+        while not self._is_outdated():
+            self._take_requests()
+            await self._attend()
+            self._write_status()
+            with suppress(TimeoutError):
+                height = self._follower.history.height
+                async with asyncio.timeout(_LOOK):
+                    await self.replica.until(lambda h=height: self._follower.history.height > h)  # type: ignore[misc]
+        await asyncio.sleep(1)  # Others may still need this site's votes for the change.
+
+    def _is_outdated(self) -> bool:
+        desk, card = self._desk, self._rules.members.get(self._desk.name)
+        caught_up = self._follower.history.height >= desk.invitation.height
+        refused = (
+            any(problem.cause == "login" for problem in self._network.problems) and not self._network.url
+        )
+        self._refused = self._refused + _LOOK if refused else 0
+        return (
+            (caught_up and self._rules.brokers != desk.brokers)
+            or (card != self.replica.identity.card and card in [i.card for i in self._home.identities()])
+            or (self._refused > RETRY and len(self._home.keys().secrets) > 1)
+            or read_json(self._home.invitation_file, Invitation) != desk.invitation
+        )
+
+    def _sign_again(self) -> None:
+        """What was signed with a key that has since been replaced would never be taken."""
+        outbox = self._follower.outbox.entries
+        for key, entry in list(outbox.items()):
+            if self._follower.voter.is_member and not self._follower.history.is_authentic(entry):
+                del outbox[key]
+                self._follower.submit(key, entry.head.body)
+
+    def _submit(self, request: Request) -> None:
+        self._follower.submit(request.id, request)
+
+    def _take_requests(self) -> None:
+        for path in sorted(self._home.requests.glob("*.json")) if self._follower.voter.is_member else ():
+            request: Request | None = read_json(path, Request, "Delete it")  # type: ignore[arg-type]
+            if request:
+                self._submit(request)
+            path.unlink()
+
+    def _is_due(self, proposal: Proposal) -> bool:
+        """A finished study is served until every site that is still in it has its result."""
+        if not proposal.has_begun or proposal.ended or self._desk.name in proposal.left:
+            return False
+        lagging = (proposal.cards.keys() & self._rules.members.keys()) - proposal.heads.keys()
+        consented = (self._home.study(proposal.id) / "consent.json").is_file
+        return bool(lagging - proposal.left.keys()) and self._follower.voter.is_member and consented()
+
+    async def _attend(self) -> None:
+        due = {key for key, proposal in self._rules.proposals.items() if self._is_due(proposal)}
+        await self.let_go(self.tasks.keys() - due)
+        for key in due - self.tasks.keys():
+            case = Case.open(
+                self._home, self._desk.identities, self._rules.ledger, self._rules.proposals[key]
+            )
+            attendance = Attendance(
+                case, self._network, self._submit, lambda site: site in self._rules.members
+            )
+            self._status.studies[key] = attendance.status
+            self.tasks[key] = attendance, asyncio.create_task(attendance.run())
+        for _, task in self.tasks.values():
+            if task.done():
+                task.result()
+
+    async def let_go(self, keys: set[str]) -> None:
+        tasks = [self.tasks.pop(key)[1] for key in keys]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _write_status(self) -> None:
+        status, network = self._status, self._network
+        problems = [] if network.url else [f"{each.url}: {each.message}" for each in network.problems]
+        if (network.url, problems) != (status.broker, status.problems):
+            logger.info(
+                "%s", f"connected to {network.url}" if network.url else " ".join(["no broker.", *problems])
+            )
+        status.broker, status.problems, status.present = network.url, problems, present(self._follower)
+        if (data := msgspec.json.encode(status)) != self._written:
+            with suppress(OSError):
+                write_whole(self._home.status_file, data, durable=False)
+                self._written = data

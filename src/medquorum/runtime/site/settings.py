@@ -1,0 +1,82 @@
+"""`site.toml`: the site's own policy, which no study can lower, and its way out to the network."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from medquorum.errors import InputError
+from medquorum.runtime.site.home import Home
+from medquorum.runtime.spelling import slips
+from medquorum.runtime.study import Study
+from medquorum.transport.wire import Egress
+
+TEMPLATE = b"""\
+format = 1
+
+# What this site demands of every study. It is checked at approval, and again whenever a study starts.
+[policy]
+protection = "masked"   # "open" also allows studies in which other sites can read this one's figures
+min_sites = 3           # the fewest sites that a total may be opened over
+min_cell = 5            # the least that a study may set its min_cell to
+# datasets = ["heart"]  # the registered data sets that studies may use; default: all
+# models = ["logistic", "cox"]  # the code that may run on them; default: every built-in model
+
+[network]
+# proxy = "http://USER:PASSWORD@proxy.example.org:3128"
+# authority = "/etc/ssl/certs/hospital-authority.pem"
+"""
+
+
+class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    protection: Literal["masked", "open"] = "masked"
+    min_sites: Annotated[int, msgspec.Meta(ge=1)] = 3
+    min_cell: Annotated[int, msgspec.Meta(ge=1)] = 5
+    datasets: list[str] | None = None
+    models: list[str] | None = None
+
+    def objections(self, study: Study, least_sites: int, dataset: str) -> Iterator[str]:
+        if self.protection == "masked" and study.aggregation.protection != "masked":
+            yield f'it sets protection = "{study.aggregation.protection}", and policy.protection is "masked"'
+        if least_sites < self.min_sites:
+            yield f"it may open totals over {least_sites} sites, and policy.min_sites is {self.min_sites}"
+        if study.data.min_cell < self.min_cell:
+            yield f"it sets min_cell = {study.data.min_cell}, and policy.min_cell is {self.min_cell}"
+        if self.datasets is not None and dataset not in self.datasets:
+            yield f'the data set "{dataset}" is not in policy.datasets'
+        if self.models is not None and study.model.name not in self.models:
+            yield f'the model "{study.model.name}" is not in policy.models'
+
+
+class Network(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    proxy: str | None = None
+    authority: str | None = None
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    format: Literal[1] = 1
+    policy: Policy = Policy()
+    network: Network = Network()
+
+
+def read_settings(home: Home) -> Settings:
+    """A missing or misspelt setting is an error, so that a policy is never dropped on the quiet."""
+    path = home.settings_file
+    try:
+        given = tomllib.loads(path.read_text("utf-8-sig"))
+        for slip in slips(given, Settings):
+            raise ValueError(slip.replace("of the study", "of the file"))
+        return msgspec.convert(given, Settings)
+    except FileNotFoundError:
+        raise InputError(
+            f"{path} is missing.\nRestore it, or make an empty one for the default policy."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def egress(home: Home) -> Egress:
+    network = read_settings(home).network
+    return Egress(network.proxy, home.folder / Path(network.authority) if network.authority else None)
