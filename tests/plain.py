@@ -18,7 +18,7 @@ class PlainSites:
         self._table, self._barrier, self._screen = table, barrier, screen
         self._faults = (len(everyone) - 1) // 3
         self._least = min(len(everyone), max(3, math.ceil((len(everyone) + self._faults + 1) / 2)))
-        self._left_out, self._past, self._survey = {}, [], Survey(everyone)
+        self._left_out, self._memory, self._survey = {}, screens.Memory(), Survey(everyone)
         self.rounds, self.bound = [], 0.0
         self.opened = []  # (topic, value) of everything that the sites saw
 
@@ -65,13 +65,15 @@ class PlainSites:
         stack = np.array([updates[site] for site in names], dtype=float)
         share = np.array([self._weights[site] for site in names])
         spare = len(names) - self._least
-        evidence = screens.Evidence(names, stack @ stack.T, share, self.bound, self._faults, spare)
-        rule = screens.SCREENS.get(self._screen)
-        judged = screens.Judged(evidence, rule(evidence, self._past[-screens.MEMORY :]) if rule else {})
+        evidence = screens.Evidence(
+            names, stack @ stack.T, share, self.bound, self._faults, spare, stack.shape[1]
+        )
+        rule = screens.SCREENS.get(self._screen, screens.norm)
+        judged = screens.Judged(evidence, {} if self._screen == "none" else rule(evidence, self._memory))
         keep = np.array([site not in judged.excluded for site in names])
         opened = keep.sum() >= self._least
         if self._screen != "none":
-            self._past.append(judged)
+            self._memory = self._memory.after(evidence)
             self._survey.add(judged, opened=opened)
             self.bound = screens.next_bound(judged)
         accepted = [site for site in names if opened and site not in judged.excluded]

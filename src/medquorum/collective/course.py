@@ -27,11 +27,11 @@ class Course:
         self.rounds: list[Round] = []
         self.survey = Survey(roster.names)
         self.weights: Mapping[str, float] = {}
-        self.bound = math.nan
+        self.size, self.bound = 0, math.nan
         self._memory = screens.Memory()
 
-    def start(self, weights: Mapping[str, float], bound: float) -> None:
-        self.weights, self.bound = weights, bound
+    def start(self, weights: Mapping[str, float], size: int, bound: float) -> None:
+        self.weights, self.size, self.bound = weights, size, bound
         self._memory = screens.Memory()
 
     def judge(self, sites: tuple[str, ...], gram: Floats) -> dict[str, str]:
@@ -55,4 +55,4 @@ class Course:
         roster = self._roster
         weights = np.array([self.weights[site] for site in sites])
         spare = len(sites) - (roster.least if roster.masked else 1)
-        return Evidence(sites, gram, weights, self.bound, roster.faults, spare)
+        return Evidence(sites, gram, weights, self.bound, roster.faults, spare, self.size)

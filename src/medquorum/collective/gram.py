@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from medquorum.collective.job import ABSENT
 from medquorum.collective.record import Pause, Skip
 from medquorum.collective.sites import Floats
-from medquorum.collective.step import Parcel, Step, size_of
+from medquorum.collective.step import UNDELIVERED, Parcel, Step, size_of
 from medquorum.crypto import field, shamir
 from medquorum.crypto.field import Elements
 from medquorum.crypto.sealing import OVERHEAD, derive, unseal
@@ -101,8 +101,7 @@ async def open_gram(
     lacking = [site for site, row in rows.items() if row is None]
     # The dealings are final before anyone can know this challenge.
     challenge = field.random(1, width, key=derive("challenge", msgspec.msgpack.encode(dealt)))
-    fitting, holders = await _check(step, dealers, held, lacking, challenge, length + 1)
-    kept = step.keep(dealers, fitting, UNFIT)
+    kept, holders = await _check(step, dealers, held, lacking, challenge, length + 1)
     step.require(kept, roster.least)
 
     held = held[[dealers.index(site) for site in kept]]
@@ -116,6 +115,8 @@ async def open_gram(
     answers = _answers(await step.meet(Terms("gram", roster.quorum), bytes, share), holders, size)
     if len(answers) < roster.least:
         raise Skip("too few sites gave their shares of the inner products")
+    # Even if the round is then skipped, since these inner products set the next bound.
+    step.record.unverified = len(answers) <= 3 * roster.faults
     triangle, consistent = _recover(step, answers, 2 * t)
     if not all(consistent):
         raise Skip("the shares of the inner products did not fit together, so a site broke the protocol")
@@ -145,7 +146,9 @@ async def _check(
     lacked = {dealer for site in answers for dealer in checks[site].lacking}
     t = degree(step)
     low, high = _recover(step, answers, t)[1], _recover(step, answers, 2 * t - 1)[1][len(dealers) :]
-    return [d for at, d in enumerate(dealers) if low[at] and high[at] and d not in lacked], list(answers)
+    delivered = step.keep(dealers, set(dealers) - lacked, UNDELIVERED)
+    fitting = (dealer for at, dealer in enumerate(dealers) if low[at] and high[at])
+    return step.keep(delivered, fitting, UNFIT), list(answers)
 
 
 def share_of_sum(shared: Shared, accepted: Collection[str]) -> bytes:
@@ -176,7 +179,8 @@ def is_positive_semidefinite(gram: Floats) -> bool:
 
 
 def _answers(said: Mapping[str, bytes | None], among: Collection[str], size: int) -> dict[str, bytes]:
-    return {s: data for s, data in said.items() if s in among and data and len(data) == field.BYTES * size}
+    given = {site: data for site, data in said.items() if site in among and data is not None}
+    return {site: data for site, data in given.items() if len(data) == field.BYTES * size}
 
 
 def _recover(step: Step, answers: Mapping[str, bytes], of_degree: int) -> tuple[Elements, list[bool]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self
 
 import msgspec
@@ -42,8 +43,8 @@ class Opened:
 
     def arrays(self, dtype: str = "<f8") -> tuple[Floats, ...]:
         shapes = self.record.shapes
-        ends = np.cumsum([math.prod(shape) for shape in shapes])
-        parts = np.split(np.frombuffer(self.values or b"", dtype), ends[:-1])
+        ends = list(accumulate(map(math.prod, shapes)))
+        parts = np.split(np.frombuffer(self.values or b"", dtype), ends)[:-1]
         return tuple(part.reshape(shape).copy() for part, shape in zip(parts, shapes, strict=True))
 
 

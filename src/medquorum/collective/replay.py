@@ -16,39 +16,59 @@ class Replay:
         self._roster, self._options = roster, options
         self.course = Course(roster, options.screen)
         self.decisions = 0
+        self._flagged: set[str] = set()
+        """By an exact fit's screen, unless the study keeps such sites."""
 
     def follow(self, step: int, verdict: Verdict, opened: Opened) -> tuple[Floats, ...]:
         """Check one step, and return the arrays that it opened."""
         record, is_open = opened.record, verdict.outcome == "opened"
-        if fault := self._fault(verdict, record):
-            where = f"round {verdict.round}" if verdict.round else f'"{verdict.topic}"'
-            raise AuditFailed(f"step {step} of the ledger ({where}): {fault}.")
-        if verdict.kind == "average" or (verdict.round and is_open):
-            self.course.take(record)
-        return (
-            opened.arrays("<f4" if verdict.kind == "average" else "<f8") if is_open and record.shapes else ()
-        )
+        try:
+            fault = self._fault(verdict, record) or self._screening_fault(verdict, record)
+            if fault is None:
+                if verdict.kind == "average" or (verdict.round and is_open):
+                    self.course.take(record)
+                return (
+                    opened.arrays("<f4" if verdict.kind == "average" else "<f8")
+                    if record.shapes and is_open
+                    else ()
+                )
+        except (ValueError, LookupError, ArithmeticError):  # Made-up members can sign anything.
+            fault = "its record is malformed"
+        where = f"round {verdict.round}" if verdict.round else f'"{verdict.topic}"'
+        raise AuditFailed(f"step {step} of the ledger ({where}): {fault}.")
 
     def _fault(self, verdict: Verdict, record: Record) -> str | None:
-        is_open, seen = verdict.outcome == "opened", record.screened
+        is_open, roster = verdict.outcome == "opened", self._roster
         if verdict.excluded != tuple(record.excluded) or is_open != (record.problem is None):
             return "its record is not what its verdict says"
-        summed = is_open and self._roster.masked and verdict.kind in ("sum", "average")
-        if summed and len(record.accepted) < self._roster.least:
-            return "a sum was opened over too few sites"
+        if is_open and verdict.kind in ("sum", "average"):
+            if len(set(record.accepted).intersection(roster.names)) < (roster.least if roster.masked else 1):
+                return "a sum was opened over too few sites"
+            if self._flagged and (self._options.on_flag == "stop" or self._flagged & set(record.accepted)):
+                return (
+                    f"it went on against on_flag, after the screen flagged {', '.join(sorted(self._flagged))}"
+                )
         if verdict.kind == "average":
             if not self.course.weights:
-                self.course.start(record.weights, record.bound or 0)
+                self.course.start(record.weights, record.shapes[0][0], record.bound or 0)
             if (record.weights, record.bound) != (self.course.weights, self.course.bound):
                 return "its weights or its norm bound do not follow from the rounds before"
-            passed = [site for site in seen.sites if site not in seen.excluded] if seen else []
-            if is_open and self._options.screen != "none" and record.accepted != passed:
-                return "it accepted other sites than the screen did"
+        return None
+
+    def _screening_fault(self, verdict: Verdict, record: Record) -> str | None:
+        is_open, seen, is_round = verdict.outcome == "opened", record.screened, verdict.kind == "average"
         if seen is None:
-            return None
+            due = is_open and verdict.kind in ("average", "screen") and self._options.screen != "none"
+            return "it was opened without the screen" if due else None
+        if is_open and is_round and record.accepted != [s for s in seen.sites if s not in seen.excluded]:
+            return "it accepted other sites than the screen did"
         self.decisions += 1
-        gram, judge = gram_of(seen), self.course.judge if verdict.kind == "average" else first_step.flag
-        again = judge(seen.sites, gram)
-        if again.keys() != seen.excluded.keys() or not is_positive_semidefinite(gram):
+        gram = gram_of(seen)
+        if not is_positive_semidefinite(gram):
+            return "no real updates could have its inner products"
+        again = (self.course.judge if is_round else first_step.flag)(seen.sites, gram)
+        if again.keys() != seen.excluded.keys():
             return f"the screen leaves out {', '.join(again) or 'nobody'}, which is not what was recorded"
+        if not is_round and self._options.on_flag != "keep":
+            self._flagged.update(again)
         return None

@@ -56,7 +56,6 @@ class Session:
         self._steps, self._course = Steps(seat, consent, watch), Course(roster, options.screen)
         self.name, self.names = seat.me, roster.names
         self._left_out: dict[str, str] = {}
-        self._size = 0
 
     @property
     def rounds(self) -> Sequence[Round]:
@@ -81,7 +80,7 @@ class Session:
             )
 
         def make() -> ring.Vector:
-            flat = np.concatenate([array.ravel() for array in mine])
+            flat = np.concatenate([np.zeros(0), *(array.ravel() for array in mine)])
             return ring.encode_exact(self._finite(flat, ring.EXACT_LIMIT, topic))
 
         async def work(step: Step) -> Buffer:
@@ -160,16 +159,15 @@ class Session:
                 f"only {len(counts)} sites have enough training patients, and averaging takes "
                 f"{roster.least}. Add patients or sites, or use an exact fit, in which small sites take part."
             )
-        self._course.start(shares(counts, 0 if self._options.screen == "none" else roster.faults), bound)
-        self._size = size
+        self._course.start(
+            shares(counts, 0 if self._options.screen == "none" else roster.faults), size, bound
+        )
 
     async def average(self, update: Callable[[], Update | Excuse]) -> NDArray[np.float32] | None:
         async def work(step: Step) -> Buffer:
             sitting_out = dict.fromkeys(set(self.names) - self._course.weights.keys(), updates.TOO_SMALL)
             step.record.excluded = self._left_out | sitting_out
-            mean = await updates.average(
-                step, self._course, self._options.screen, self.names, self._size, update
-            )
+            mean = await updates.average(step, self._course, self._options.screen, self.names, update)
             return ring.to_bytes(mean)
 
         opened = await self._steps.take(Verdict("average", "update", len(self.rounds) + 1), work)

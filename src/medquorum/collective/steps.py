@@ -29,8 +29,9 @@ class Steps:
     def __init__(self, seat: Seat, consent: Consent, watch: Watch | None) -> None:
         self._seat, self._consent, self._watch = seat, consent, watch
         self._number = self._skips = 0
-        self._kept: set[str] | None = set()
-        """The blobs to spare when clearing up after a restart, until that is done."""
+        self._results: set[str] = set()
+        """The blobs of every verdict so far. Another site may name one as a parcel, to have it cleared up."""
+        self._swept = False
 
     async def take(self, draft: Verdict, work: Work) -> Opened:
         """One step, which may be skipped. A pause is waited out before this returns."""
@@ -124,11 +125,9 @@ class Steps:
         return self._seat.keys.channel if verdict.kind in PRIVATE_KINDS else self._seat.keys.audit
 
     def _clear_up(self, step: Step, verdict: Verdict, *, live: bool) -> None:
-        results = {address for address, _ in verdict.blobs}
-        for address in step.touched - results:
+        self._results.update(address for address, _ in verdict.blobs)
+        for address in step.touched - self._results:
             self._seat.blobs.discard(address)
-        if self._kept is not None:
-            self._kept |= results
-            if live:
-                self._seat.blobs.keep_only(self._kept)
-                self._kept = None
+        if live and not self._swept:  # Of what a crash left behind.
+            self._seat.blobs.keep_only(self._results)
+            self._swept = True

@@ -23,11 +23,10 @@ async def average(
     course: Course,
     screen: ScreenName,
     names: Sequence[str],
-    size: int,
     update: Callable[[], Update | Excuse],
 ) -> NDArray[np.float32]:
     """A site's vector is its update times its weight. Weights sum to one, so no sum can wrap."""
-    record, weights, room = step.record, course.weights, ROOM * course.bound
+    record, weights, size, room = step.record, course.weights, course.size, ROOM * course.bound
     record.weights, record.bound, record.shapes = dict(weights), course.bound, [(size,)]
     scale, unscreened = ring.UNIT / room, screen == "none"
 
