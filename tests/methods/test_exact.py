@@ -62,6 +62,13 @@ def reference(frame, family, site_effects="fixed", *, clustered=False, terms=TER
     return model(frame.y, x).fit(method="newton", tol=1e-12, maxiter=200, disp=0, **options)
 
 
+def irls_reference(frame, family, site_effects):
+    """Reweighted least squares starts from the outcomes, so it copes with extreme tables."""
+    sites = frame.site if site_effects == "fixed" else "all"
+    x = pd.get_dummies(frame[TERMS].assign(site=sites), dtype=float)
+    return sm.GLM(frame.y, x, family).fit(tol=1e-13)
+
+
 def cox_reference(frame, *, terms=TERMS, **options):
     columns = [*terms, "y", "time", "site", *options.values()]
     settings = {"precision": 1e-13, "r_precision": 1e-18}
@@ -277,13 +284,7 @@ def test_a_rare_level_with_a_high_rate_is_not_taken_for_separation(site_effects)
         rows.x[:, 2] = np.arange(3000) < 8
         sites[site] = replace(rows, y=1.0 * (rng.random(3000) < np.where(rows.x[:, 2], 0.6, 0.005)))
     found, _ = fit(prepare(sites, "logistic"), "logistic", site_effects=site_effects)
-    frame = pooled(sites)
-    x = (
-        pd.get_dummies(frame[[*TERMS, "site"]], dtype=float)
-        if site_effects == "fixed"
-        else sm.add_constant(frame[TERMS])
-    )
-    assert_matches(found, sm.GLM(frame.y, x, sm.families.Binomial()).fit(tol=1e-13))
+    assert_matches(found, irls_reference(pooled(sites), sm.families.Binomial(), site_effects))
 
 
 @pytest.mark.parametrize("site_effects", ["fixed", "none"])
@@ -294,13 +295,7 @@ def test_poisson_converges_over_many_orders_of_magnitude(site_effects):
         rows.x[:, 3] = rng.lognormal(0, 1, len(rows))
         sites[site] = replace(rows, y=1.0 * rng.poisson(np.exp(0.5 * rows.x[:, 3] + 6 * rows.x[:, 2])))
     found, _ = fit(prepare(sites, "poisson"), "poisson", site_effects=site_effects)
-    frame = pooled(sites)
-    x = (
-        pd.get_dummies(frame[[*TERMS, "site"]], dtype=float)
-        if site_effects == "fixed"
-        else sm.add_constant(frame[TERMS])
-    )
-    assert_matches(found, sm.GLM(frame.y, x, sm.families.Poisson()).fit(tol=1e-13))
+    assert_matches(found, irls_reference(pooled(sites), sm.families.Poisson(), site_effects))
 
 
 def test_an_outlier_among_the_held_out_rows_does_not_derail_the_second_fit():

@@ -33,7 +33,7 @@ class Design:
         self._dense = np.column_stack([np.ones(len(x)), x.take(common, axis=1)])
         if centred:
             self._dense[:, 1:] -= self._dense[:, 1:].sum(axis=0) / max(len(x), 1)
-        self._sparse = None
+        self._sparse: csr_array[np.float64, tuple[int, int]] | None = None
         if rare.any():
             row, column = np.divmod(np.flatnonzero(nonzero & rare), x.shape[1])
             self._sparse = csr_array((x[row, column], (row, column + 1)), shape=(len(x), self.width))
@@ -44,7 +44,7 @@ class Design:
 
     def times(self, beta: Floats) -> Floats:
         """The linear scores, given a row of coefficients for each output."""
-        scores = self._dense @ beta[:, self._places].T
+        scores: Floats = self._dense @ beta[:, self._places].T
         return scores if self._sparse is None else scores + self._sparse @ beta.T
 
     def sums(self, weights: Floats) -> Floats:
@@ -57,7 +57,7 @@ class Design:
         """The cross products of the columns, under weights that are not negative."""
         total = np.zeros((self.width, self.width))
         if self._sparse is not None:
-            weighted = self._sparse.multiply(weights[:, None]).T.tocsr()
+            weighted = csr_array(self._sparse.multiply(weights[:, None]).T)
             total[:, self._places] = weighted @ self._dense
             total += total.T + (weighted @ self._sparse).toarray()
         total[np.ix_(self._places, self._places)] = gram(self._dense, weights)

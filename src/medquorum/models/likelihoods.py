@@ -172,7 +172,7 @@ def patient_scores(likelihood: Likelihood, beta: Floats, rows: Rows) -> Floats:
     for chunk, scores in likelihood.row_scores(beta):
         present, place = np.unique(patient[chunk], return_inverse=True)
         belongs = csr_array((np.ones(len(place)), (place, np.arange(len(place)))), (len(present), len(place)))
-        totals[present] += belongs @ scores
+        totals[present] += np.asarray(belongs @ scores)
     return totals
 
 

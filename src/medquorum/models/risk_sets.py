@@ -70,14 +70,14 @@ class RiskSets:
         running[:-1] = _running(rates[::-1], -levels[::-1])[::-1]
         sums = running[self._since] * np.exp(self._levels - np.r_[levels, np.inf][self._since])[:, None]
         sums[self._events] -= self._over_ties(self._gone[:, None] * rates)
-        result = np.empty_like(sums)
+        result: Floats = np.empty_like(sums)
         result[self._order] = self._risk[:, None] * sums
         return result
 
 
 def _running(values: Floats, levels: Floats) -> Floats:
     """Running sums of rows whose unit is the exponential of their level. Levels never fall."""
-    sums = np.empty_like(values)
+    sums: Floats = np.empty_like(values)
     for start, end in pairwise([0, *np.flatnonzero(np.diff(levels)) + 1, len(values)]):
         np.cumsum(values[start:end], axis=0, out=sums[start:end])
         if start:

@@ -63,7 +63,7 @@ class Search:
         self._score = self._step = self._tried = np.zeros(0)
         self._kind: Literal["start", "full", "held", "leap"] = "start"
         self._first = self._information = np.zeros((0, 0))
-        self._no_leap_until = 0
+        self._leaps = self._no_leap_until = 0
 
     @property
     def done(self) -> bool:
@@ -85,7 +85,6 @@ class Search:
         if self._kind == "leap":
             # A leap may unsettle the other terms a little, which the next step repairs.
             if at.loss > self.loss + min(1, 10 * self._decrement) or _length(step) > RADIUS:
-                self._no_leap_until = self.steps + 2 + self.steps // 4
                 return self._advance()
         elif at.loss > self.loss + 1e-3 + 1e-9 * abs(self.loss):
             self._radius = _length(self._tried) / 3
@@ -101,7 +100,9 @@ class Search:
         self._score, self._step, self._decrement = score, step, decrement
         if runaway is None:
             return self._advance()
-        self._kind = "leap"
+        # Ever longer waits, or leaps could cross a wide, flat valley to and fro.
+        self._kind, self._leaps = "leap", self._leaps + 1
+        self._no_leap_until = self.steps + 1 + 2**self._leaps
         return self._moved(step + LEAP * runaway)
 
     def covariance(self) -> Floats:
