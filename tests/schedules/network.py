@@ -115,7 +115,7 @@ class Network:
 
 
 class FaultyLink:
-    """Implements `Link` for one life of one site. `act` is called before each effect, and may end that life."""
+    """Implements `Link` for one life of one site. `act` comes before each effect, and may end that life."""
 
     def __init__(self, site, network, blobs, act):
         self._site, self._network, self.blobs, self._act = site, network, blobs, act

@@ -7,6 +7,9 @@ from medquorum.crypto.keys import Card
 from medquorum.ledger.messages import Block, Certified, Entry, Signed, Stage, Status
 from medquorum.ledger.quorum import quorum
 
+_LEAP = 2**20
+"""The most that an author's number may rise at once, so that a stolen key cannot use the numbers up."""
+
 
 class Rejected(Exception):
     """An entry breaks the rules. It stays on the ledger with this reason, and changes nothing."""
@@ -64,7 +67,7 @@ class History:
         """Without the repeats: each author's numbers must rise."""
         seqs, kept = dict(self.seqs), []
         for entry in entries:
-            if entry.head.seq > seqs.get(entry.head.author, 0):
+            if 0 < entry.head.seq - seqs.get(entry.head.author, 0) <= _LEAP:
                 seqs[entry.head.author] = entry.head.seq
                 kept.append(entry)
         return tuple(kept)

@@ -1,0 +1,83 @@
+import asyncio
+
+import pytest
+
+from medquorum.ledger.board import Board, Overtaken, Place
+from medquorum.ledger.messages import Finals, encode
+from medquorum.ledger.replica import Replica, first_of
+from medquorum.ledger.store import Store
+from medquorum.ledger.study import Attest, Deadline, Say, StudyRules, Terms
+from tests.ledger.club import Club, Wire
+from tests.ledger.studies import CHARTER, COMMIT, SITES, SUM, Script
+from tests.schedules import clock
+
+FIRST = Place(1, 0)
+
+
+class QuietLink(Wire):
+    def __init__(self):
+        self.club, self.dropped = Club(""), []
+        super().__init__("d", self.club)
+
+    async def log(self, epoch, after):
+        yield await asyncio.Future()
+
+    async def inbox(self):
+        yield await asyncio.Future()
+
+    async def drop_log(self, epoch):
+        self.dropped.append(epoch)
+
+
+def boot(store, script):
+    """Site d, with the script's blocks."""
+    rules = StudyRules(CHARTER)
+    board = Board(Replica(SITES["d"], rules, store, QuietLink()), rules, None)
+    board.replica.follower.hear(encode(Finals("a", tuple(script.finals))))
+    return board
+
+
+def test_a_site_whose_entry_came_late_does_not_speak_again_under_other_terms():
+    async def story():
+        store, script = Store(":memory:"), Script()
+        await boot(store, script).speak(FIRST, COMMIT, None)
+        script.block("abc", Say(1, 0, COMMIT))
+        script.block("abc", Deadline(1, 0, COMMIT))
+        assert script.block("d", Say(1, 0, COMMIT)) == ["late"]
+        board = boot(store, script)
+        assert not board.replica.follower.outbox.entries
+        assert not await board.may_speak(FIRST, Terms("commit", about="0" * 64))
+        assert await board.may_speak(FIRST, Terms("unmask"))
+
+    clock.run(story())
+
+
+def test_a_steps_secret_outlasts_a_restart_but_not_the_step():
+    async def story():
+        store, script = Store(":memory:"), Script()
+        secret = await boot(store, script).secret(1)
+        assert await boot(store, script).secret(1) == secret
+        script.block("abcd", Attest(1, 0, SUM))
+        board = boot(store, script)
+        with pytest.raises(Overtaken):
+            await board.may_speak(FIRST, COMMIT)
+        assert await board.verdict(FIRST) == SUM
+        assert store.recall("secret 1", bytes) is None
+
+    clock.run(story())
+
+
+def test_every_log_that_a_site_opened_is_freed_but_the_last_two():
+    async def story():
+        replica = boot(Store(":memory:"), Script()).replica
+
+        async def move_on():
+            for epoch in (1, 5, 6):
+                await asyncio.sleep(1)
+                replica.follower._enter(epoch)
+            await asyncio.sleep(1)
+
+        await first_of(replica.run(), move_on())
+        assert replica.link.dropped == [0, 1, 4]
+
+    clock.run(story())
