@@ -4,15 +4,11 @@ import argparse
 import json
 from pathlib import Path
 
-from medquorum.cli.terminal import Commands, aligned, counting, say, section
+from medquorum.cli.terminal import Commands, add_command, aligned, counting, say, section
 
 
 def register(commands: Commands) -> None:
-    verify = commands.add_parser(
-        "verify",
-        help="audit a run, offline",
-        description="Check a run folder's signatures, blocks and screening, and replay its model.",
-    )
+    verify = add_command(commands, "verify", _verify, "audit a run, offline")
     verify.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
     verify.add_argument(
         "--fingerprint",
@@ -22,19 +18,16 @@ def register(commands: Commands) -> None:
         help="fail unless a member has this key fingerprint; may repeat",
     )
     verify.add_argument("--head", metavar="HEX", help="fail unless the ledger ends in this hash")
-    verify.set_defaults(run=_verify)
 
-    ledger = commands.add_parser(
-        "ledger", help="search the ledger", description="List a run's entries, oldest first."
-    )
+    ledger = add_command(commands, "ledger", _ledger, "search the ledger")
     ledger.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
     ledger.add_argument("--site", metavar="S", help="only this site's entries, and verdicts that left it out")
     ledger.add_argument("--round", type=counting, metavar="R", help="only this round's entries")
     ledger.add_argument("--json", action="store_true", help="print a JSON list, with an entry on each line")
-    ledger.set_defaults(run=_ledger)
 
 
 def _verify(args: argparse.Namespace) -> None:
+    """Check a run folder's signatures, blocks and screening, and replay its model."""
     from medquorum.runtime.audit import verify
 
     audit = verify(args.folder, fingerprints=args.fingerprint, head=args.head)
@@ -54,6 +47,7 @@ def _verify(args: argparse.Namespace) -> None:
 
 
 def _ledger(args: argparse.Namespace) -> None:
+    """List a run's entries, oldest first."""
     import msgspec
 
     from medquorum.runtime.search import entries

@@ -3,25 +3,21 @@
 import argparse
 from pathlib import Path
 
-from medquorum.cli.terminal import Commands, progress
+from medquorum.cli.terminal import Commands, add_command, progress
 from medquorum.errors import InputError
 
 _OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".tsv", ".json", ".gz")
 
 
 def register(commands: Commands) -> None:
-    predict = commands.add_parser(
-        "predict",
-        help="apply a run's model to a table",
-        description="Write a row of predictions for each row of DATA, in order.",
-    )
+    predict = add_command(commands, "predict", _predict, "apply a run's model to a table")
     predict.add_argument("folder", type=Path, metavar="DIR", help="a run folder, or its model.safetensors")
     predict.add_argument("data", type=Path, metavar="DATA", help="a table with the model's columns")
     predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv", help="a new file")
-    predict.set_defaults(run=_predict)
 
 
 def _predict(args: argparse.Namespace) -> None:
+    """Write a row of predictions for each row of DATA, in order."""
     from medquorum.runtime.new_files import refuse_existing, write_csv
     from medquorum.runtime.saved import load
 

@@ -4,16 +4,12 @@ import argparse
 import shlex
 from pathlib import Path
 
-from medquorum.cli.terminal import Commands, aligned, counting, listing, say, section
+from medquorum.cli.terminal import Commands, add_command, aligned, counting, listing, say, section
 from medquorum.errors import InputError
 
 
 def register(commands: Commands) -> None:
-    init = commands.add_parser(
-        "init",
-        help="write a commented study file",
-        description="Write a commented study file, with guesses from DATA if it is given.",
-    )
+    init = add_command(commands, "init", _init, "write a commented study file")
     init.add_argument("data", type=Path, nargs="?", metavar="DATA", help="one site's table")
     init.add_argument("--label", metavar="COLUMN", help="the outcome's column (default: a guess)")
     init.add_argument(
@@ -24,20 +20,15 @@ def register(commands: Commands) -> None:
         help="a new file (default: study.toml)",
     )
     init.add_argument("--recipe", help=argparse.SUPPRESS)
-    init.set_defaults(run=_init)
 
-    check = commands.add_parser(
-        "check",
-        help="a site's dry run: what is wrong, and what would leave",
-        description="Try a study on one site's table. Nothing is sent or written.",
-    )
+    check = add_command(commands, "check", _check, "a site's dry run: what is wrong, and what would leave")
     check.add_argument("study", type=Path, metavar="STUDY", help="the study file")
     check.add_argument("data", type=Path, metavar="DATA", help="this site's table")
     check.add_argument("--sites", type=counting, metavar="N", help="how many sites will take part, if known")
-    check.set_defaults(run=_check)
 
 
 def _init(args: argparse.Namespace) -> None:
+    """Write a commented study file, with guesses from DATA if it is given."""
     from medquorum.data.tables import read_table
     from medquorum.runtime.new_files import refuse_existing, write_new
     from medquorum.runtime.starter import starter
@@ -60,6 +51,7 @@ def _init(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
+    """Try a study on one site's table. Nothing is sent or written."""
     from medquorum.data.findings import inspect
     from medquorum.data.tables import read_table
     from medquorum.runtime.compatibility import idle_options, usable_study

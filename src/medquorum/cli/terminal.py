@@ -99,6 +99,15 @@ class Parser(argparse.ArgumentParser):
         self.exit(InputError.exit_status)
 
 
+def add_command(
+    commands: Commands, name: str, run: Callable[[argparse.Namespace], None], summary: str
+) -> argparse.ArgumentParser:
+    """`summary` is its line in the list of commands, and the docstring of `run` heads its own help."""
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=run.__doc__)
+    parser.set_defaults(run=run)
+    return parser
+
+
 def counting(text: str) -> int:
     """The type of an argument that counts from 1."""
     if not text.isdecimal() or int(text) < 1:
