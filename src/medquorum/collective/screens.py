@@ -13,8 +13,6 @@ import numpy as np
 
 from medquorum.collective.sites import Floats
 
-MEMORY = 30
-
 HEADROOM = 2.0
 """The norm bound, in median lengths of the round before."""
 
@@ -49,7 +47,7 @@ class Evidence:
     """f: how many of the study's sites may be faulty."""
     spare: int
     """How many of `sites` can be left out before the round must be skipped."""
-    size: int = 2**20
+    size: int
     """How many values an update has. Short updates agree more often by chance."""
 
     @cached_property
@@ -152,10 +150,6 @@ def _farthest(now: Evidence, count: int) -> dict[str, str]:
 
 def auto(now: Evidence, past: Memory) -> dict[str, str]:
     """The norm bound, and then suspects, strongest evidence first, as far as f and the spare sites allow."""
-    if not isinstance(past, Memory):  # SHIM
-        old, past = past, Memory()
-        for judged in old:
-            past = past.after(judged.evidence)
     excluded, memory = norm(now, past), past.after(now)
     suspects = _copies(now)
     for site in sorted(now.sites, key=memory.standing):
