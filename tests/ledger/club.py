@@ -7,7 +7,7 @@ import msgspec
 from medquorum.crypto.keys import Card, Identity
 from medquorum.ledger.follower import Follower
 from medquorum.ledger.history import Rejected
-from medquorum.ledger.messages import Block, Certified, Entry, Vote, decode
+from medquorum.ledger.messages import Block, Certified, Entry, Finals, Vote, decode, encode
 from medquorum.ledger.store import Store
 
 LEDGER = "1" * 64
@@ -35,6 +35,11 @@ def vote(name, stage, block, epoch=0):
 
 def certified(block, stage, names, epoch=0):
     return Certified(block, tuple(vote(name, stage, block, epoch) for name in names))
+
+
+def finals(*blocks):
+    """From a site that the reader need not know."""
+    return encode(Finals.sign(identity("z"), LEDGER, blocks))
 
 
 class ClubRules:

@@ -13,7 +13,7 @@ from tests.ledger.studies import CHARTER, SITES, archived, audited, one_step
 _SCRIPT = one_step()
 _LEDGER, _LINES = _SCRIPT.history.ledger, archived(_SCRIPT)
 _FIRST = _SCRIPT.finals[0]
-_FINALS = encode(Finals("b", tuple(_SCRIPT.finals)))
+_FINALS = encode(Finals.sign(SITES["b"], _LEDGER, tuple(_SCRIPT.finals)))
 _CUT = encode(Cut.sign(SITES["b"], _LEDGER, 0))
 
 

@@ -3,11 +3,10 @@ import asyncio
 import pytest
 
 from medquorum.ledger.board import Board, Overtaken, Place
-from medquorum.ledger.messages import Finals, encode
 from medquorum.ledger.replica import Replica, first_of
 from medquorum.ledger.store import Store
 from medquorum.ledger.study import Attest, Deadline, Say, StudyRules, Terms
-from tests.ledger.club import Club, Wire
+from tests.ledger.club import Club, Wire, finals
 from tests.ledger.studies import CHARTER, COMMIT, SITES, SUM, Script
 from tests.schedules import clock
 
@@ -33,7 +32,7 @@ def boot(store, script):
     """Site d, with the script's blocks."""
     rules = StudyRules(CHARTER)
     board = Board(Replica(SITES["d"], rules, store, QuietLink()), rules, None)
-    board.replica.follower.hear(encode(Finals("a", tuple(script.finals))))
+    board.replica.follower.hear(finals(*script.finals))
     return board
 
 

@@ -16,7 +16,7 @@ from medquorum.ledger.messages import (
     encode,
 )
 from medquorum.transport.link import MAX_MESSAGE
-from tests.ledger.club import LEDGER, Club, certified, entry, first_block, identity, vote
+from tests.ledger.club import LEDGER, Club, certified, entry, finals, first_block, identity, vote
 
 ONE, OTHER = first_block(entry("b")), first_block(entry("c"))
 
@@ -155,10 +155,23 @@ def test_a_lock_outlasts_restart_and_epoch_and_yields_only_to_a_later_quorum(alo
     ids=["too few", "repeated", "non-member", "prepared", "other chain", "gap", "other block", "two epochs"],
 )
 def test_a_block_without_a_true_quorum_is_not_final(alone, final):
-    alone["a"].hear(encode(Finals("b", (final,))))
+    alone["a"].hear(finals(final))
     assert alone["a"].history.height == 0
-    alone["a"].hear(encode(Finals("b", (certified(ONE, "commit", "bcd"),))))
+    alone["a"].hear(finals(certified(ONE, "commit", "bcd")))
     assert alone["a"].history.head == ONE.hash
+
+
+def test_a_broker_cannot_strip_the_attachments_from_a_final_block(alone):
+    whole = entry("b", attachment=b"sealed")
+    sent, stripped = (
+        certified(first_block(e), "commit", "bcd") for e in (whole, Entry(whole.text, whole.signature))
+    )
+    alone["a"].hear(
+        encode(msgspec.structs.replace(Finals.sign(identity("b"), LEDGER, (sent,)), blocks=(stripped,)))
+    )
+    assert alone["a"].history.height == 0
+    alone["a"].hear(encode(Finals.sign(identity("b"), LEDGER, (stripped,))))
+    assert alone["a"].history.height == 1
 
 
 def test_two_votes_in_one_place_are_kept_as_proof(alone):

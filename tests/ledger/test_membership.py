@@ -4,7 +4,7 @@ import pytest
 
 from medquorum.ledger.follower import HEARTBEAT, STALL
 from medquorum.ledger.messages import Entry, Finals, Status, Vote, encode
-from tests.ledger.club import LEDGER, Club, admit, entry, identity
+from tests.ledger.club import LEDGER, Club, admit, entry, finals, identity
 
 
 def misses_commits(name):
@@ -75,7 +75,7 @@ def test_a_newcomers_entry_counts_at_a_site_that_read_it_before_its_admission():
     club["c"].submit("hello", {"say": "hello"})
     club.drops = lambda sender, receiver, message: receiver != "log"
     club.run()
-    club["b"].hear(encode(Finals("a", tuple(club.stores["a"].finals()))))
+    club["b"].hear(finals(*club.stores["a"].finals()))
     assert [each.head.author for each in club["b"].pending.next_block().entries] == ["c"]
 
 

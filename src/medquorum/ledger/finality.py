@@ -67,8 +67,7 @@ class Voter:
     def hear_prepared(self, prepared: Certified) -> None:
         lock = self.promises.lock
         later = lock is None or prepared.epoch > lock.epoch
-        whole = all(entry.is_whole for entry in prepared.block.entries)
-        if later and whole and self._history.is_next(prepared, "prepare"):
+        if later and prepared.block.is_whole and self._history.is_next(prepared, "prepare"):
             self.promises.lock = prepared
             self.keep()
 

@@ -98,14 +98,15 @@ class Follower:
                     self._advance()
             case Status() as status:
                 if status.asking and status.height < (owed := self.history.owed(status)):
-                    self._send(Finals(self._identity.name, self._batch(status.height, owed)), status.author)
+                    blocks = self._batch(status.height, owed)
+                    self._send(Finals.sign(self._identity, self.history.ledger, blocks), status.author)
                 if self.history.is_authentic(status):
                     self._hear_status(status)
             case Certified() as prepared:
                 self.voter.hear_prepared(prepared)
                 self._advance()
-            case Finals(sender, blocks):
-                self._catch_up(sender, blocks)
+            case Finals() as finals:
+                self._catch_up(finals)
 
     def tick(self) -> None:
         self._store.check()
@@ -170,16 +171,16 @@ class Follower:
             if joined > self.epoch:
                 self.move(joined)
 
-    def _catch_up(self, sender: str, blocks: tuple[Certified, ...]) -> None:
-        epochs = []
-        for final in blocks:
-            if self.history.is_next(final, "commit"):
+    def _catch_up(self, finals: Finals) -> None:
+        epochs, vouched = [], self.history.is_authentic(finals)
+        for final in finals.blocks:
+            if (vouched or final.block.is_whole) and self.history.is_next(final, "commit"):
                 self._finalise(final)
                 epochs.append(final.epoch)
         if epochs:
             # Its votes show that an epoch began, even where newcomers outnumber those who remember it.
             self._enter(max(epochs))
-            self._send(self._status(asking=True), sender)
+            self._send(self._status(asking=True), finals.author)
             self._advance()
 
     def _batch(self, after: int, last: int) -> tuple[Certified, ...]:

@@ -101,6 +101,10 @@ class Block(Message, frozen=True):
         root = merkle_root([entry.leaf for entry in self.entries]).hex()
         return sha256(canonical([self.height, self.previous, root])).hexdigest()
 
+    @property
+    def is_whole(self) -> bool:
+        return all(entry.is_whole for entry in self.entries)
+
 
 class Signed(Message, frozen=True):
     """Its signature covers its kind, the ledger's id and its other fields."""
@@ -149,9 +153,14 @@ class Certified(Message, frozen=True):
         return self.votes[0].epoch
 
 
-class Finals(Message, frozen=True):
-    sender: SiteName
+class Finals(Signed, frozen=True):
+    """Final blocks speak for themselves. The author vouches only for the attachments that it has deleted."""
+
     blocks: tuple[Certified, ...]
+
+    def statement(self, ledger: str) -> bytes:
+        entries = (entry for final in self.blocks for entry in final.block.entries)
+        return canonical([ledger, self.author, [entry.leaf for entry in entries if not entry.is_whole]])
 
 
 AnyMessage = Entry | Cut | Vote | Status | Certified | Finals
