@@ -105,7 +105,7 @@ def _bytes_of(result):
 def run(
     program, count=4, *, sliced=False, crashes=(), deadline=DEADLINE, consent=refuse, tap=None, **options
 ):
-    """Run `await program(session)` at the sites a, b, c and so on. `options` are the `[aggregation]` table."""
+    """Run `await program(session)` at sites a, b, c and so on. `options` are those of `[aggregation]`."""
     aggregation, hub, ended = AggregationOptions(**{"screen": "norm", **options}), Hub(tap), Ended()
     identities = {name: Identity(name, name.encode() * 32) for name in NAMES[:count]}
     charter = charter_of([identity.card for identity in identities.values()], b"study", SECRET)

@@ -22,7 +22,9 @@ MOST_SKIPS = 3
 
 
 async def refuse(step: int, problem: str) -> None:
-    raise Paused(problem)
+    raise Paused(
+        f"{problem}\nMend or bring back the sites at fault, or add a site so that more can be spared."
+    )
 
 
 class Steps:
