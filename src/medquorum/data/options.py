@@ -11,6 +11,7 @@ from medquorum.errors import InputError
 Outcome = Literal["classes", "value", "count", "event"]
 Value = bool | int | float | str
 Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+MAX_FOLDS = 100
 
 
 def fold(name: str) -> str:
@@ -31,6 +32,8 @@ class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     patient: str | None = None
     split: str | None = None
     test_fraction: Fraction = 0.25
+    fold: tuple[int, int] | None = None
+    """[k, K] holds out the k-th of K folds of each site's patients, in place of any other test split."""
     val_fraction: Fraction = 0.0
     missing: Literal["impute", "drop"] = "impute"
     missing_codes: dict[str, list[Value]] = {}
@@ -45,6 +48,8 @@ class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.test_fraction + self.val_fraction >= 1:
             raise InputError("data.test_fraction and data.val_fraction leave no rows to train on. Lower one.")
+        if self.fold and not (1 <= self.fold[0] <= self.fold[1] and 2 <= self.fold[1] <= MAX_FOLDS):
+            raise InputError(f"data.fold is [k, K]: the k-th of K folds, with K from 2 to {MAX_FOLDS}.")
         if self.positive == [] or self.features == []:
             raise InputError("data.positive and data.features cannot be empty lists. Fill or remove them.")
         named = [*self.roles.values(), *(self.features or []), *self.exclude]

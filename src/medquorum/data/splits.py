@@ -44,13 +44,18 @@ def split_rows(
     table: Table, options: DataOptions, patient: Ints, strata: Ints, seed: int
 ) -> NDArray[np.int8]:
     """Each row's side. A random split takes the same share of every stratum, to within one patient."""
-    if options.split is not None:
+    if options.split is not None and options.fold is None:
         return _from_column(table, options.split, patient)
     strata = patient_strata(strata, patient)
     random = np.random.default_rng([seed % 2**64, len(strata)])
     left = np.lexsort((random.random(len(strata)), strata))
     sides = np.full(len(strata), TRAIN, dtype=np.int8)
     shares = {TEST: options.test_fraction, VAL: options.val_fraction / (1 - options.test_fraction)}
+    if options.fold:
+        number, folds = options.fold
+        taken = np.arange(len(left)) % folds == number - 1
+        sides[left[taken]], left = TEST, left[~taken]
+        shares = {VAL: min(options.val_fraction * folds / (folds - 1), 1)}
     for side, share in shares.items():
         taken = np.diff(np.floor(np.arange(len(left) + 1) * share + 0.5)) > 0
         sides[left[taken]] = side

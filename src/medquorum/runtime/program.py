@@ -7,9 +7,10 @@ from medquorum.collective.sites import Floats, Sites
 from medquorum.data.tables import Table
 from medquorum.errors import AuditFailed, InputError
 from medquorum.methods import averaging, exact
-from medquorum.methods.evaluation import evaluate, local_gain
+from medquorum.methods.evaluation import Evaluation, evaluate, local_gain
 from medquorum.methods.schema import Prepared, prepare
 from medquorum.models.families import FAMILIES
+from medquorum.models.fitted import Fitted
 from medquorum.report.results import Results
 from medquorum.runtime.compatibility import idle_options
 from medquorum.runtime.saved import MODEL_FILE, Model
@@ -30,21 +31,12 @@ async def run_study(
 ) -> Outcome:
     """Agree on a schema, fit, and score the held-out patients. Only a rehearsal passes `poison`."""
     everyone, outcome, min_cell = list(sites.names), study.model.outcome, study.data.min_cell
-    prepared = await prepare(sites, table, study.data, outcome, study.seed)
+    prepared = await prepare_study(sites, study, table)
     schema = prepared.schema
     # The held-out rows that are scored stay clean, so that they measure a rehearsed attack's harm.
-    fitted_on = poison(prepared) if poison else prepared
-
-    fit: exact.ExactFit | averaging.Averaged
-    if study.exact:
-        fit = await exact.fit_exactly(sites, fitted_on, study.model, study.aggregation, min_cell)
-        scored = fit.scored
-    else:
-        fit = await averaging.fit_by_averaging(
-            sites, fitted_on, study.model, study.training, study.seed, min_cell
-        )
-        scored = fit.saved
-    evaluation = await evaluate(sites, scored, prepared.test, outcome, schema.classes, min_cell)
+    fit = await fit_study(sites, study, poison(prepared) if poison else prepared)
+    scored = fit.scored if isinstance(fit, exact.ExactFit) else fit.saved
+    evaluation = await score_study(sites, study, prepared, scored)
 
     geometry = sites.geometry
     results = Results(
@@ -70,6 +62,25 @@ async def run_study(
     )
     local = local_gain(scored, fit.alone, prepared.test, outcome)
     return Outcome(Model(schema, fit.saved).to_bytes(), results, local)
+
+
+async def prepare_study(sites: Sites, study: Study, table: Table) -> Prepared:
+    return await prepare(sites, table, study.data, study.model.outcome, study.seed)
+
+
+async def fit_study(sites: Sites, study: Study, prepared: Prepared) -> exact.ExactFit | averaging.Averaged:
+    """`compare` has a lone site run this for its baselines."""
+    min_cell = study.data.min_cell
+    if study.exact:
+        return await exact.fit_exactly(sites, prepared, study.model, study.aggregation, min_cell)
+    return await averaging.fit_by_averaging(
+        sites, prepared, study.model, study.training, study.seed, min_cell
+    )
+
+
+async def score_study(sites: Sites, study: Study, prepared: Prepared, fitted: Fitted | None) -> Evaluation:
+    classes, min_cell = prepared.schema.classes, study.data.min_cell
+    return await evaluate(sites, fitted, prepared.test, study.model.outcome, classes, min_cell)
 
 
 def replay(
