@@ -11,6 +11,7 @@ from medquorum.data.offers import Levels, common_levels
 from medquorum.data.options import DataOptions, Outcome, fold
 from medquorum.data.splits import patients_of
 from medquorum.data.tables import Table
+from medquorum.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,10 @@ class Cohort:
     @classmethod
     def labelled(cls, table: Table, options: DataOptions, outcome: Outcome) -> Self:
         table = table.as_studied(options.rename, options.missing_codes, options.decimal)
-        return cls._of(table, labels.labelled(table, options, outcome), options, ())
+        keep = labels.labelled(table, options, outcome)
+        needed = " and ".join(f'"{name}"' for name in (options.label, options.time) if name)
+        _require_rows(table, keep, f"with a value of {needed}", "Fill it in")
+        return cls._of(table, keep, options, ())
 
     def with_features(self, names: list[str]) -> Self:
         """A feature that the site lacks becomes a blank column. `missing = "drop"` keeps complete cases."""
@@ -33,13 +37,14 @@ class Cohort:
         if self.options.missing == "drop":
             for name in names:
                 keep &= table.columns[fold(name)].present
+        _require_rows(table, keep, "with all features", 'Set data.missing = "impute", use fewer features')
         return self._of(table, keep, self.options, self.lost)
 
     @classmethod
     def _of(cls, table: Table, keep: Mask, options: DataOptions, lost: tuple[tuple[int, int], ...]) -> Self:
         rows = patients = int((~keep).sum())
-        if options.patient is not None and rows:
-            patients = len(np.unique(table.columns[fold(options.patient)].ranks()[~keep]))
+        if (name := options.patient or table.implied.get("patient")) is not None and rows:
+            patients = len(np.unique(table.columns[fold(name)].ranks()[~keep]))
         table = table.where(keep)
         return cls(table, options, patients_of(table, options), (*lost, (rows, patients)))
 
@@ -48,3 +53,9 @@ class Cohort:
 
     def levels(self, name: str) -> Levels:
         return common_levels(self.cells(name), self.patient, self.options.min_cell)
+
+
+def _require_rows(table: Table, keep: Mask, wanted: str, fix: str) -> None:
+    """A site that adds only zeros would count towards the three that a masked sum needs, and hide nobody."""
+    if not keep.any():
+        raise InputError(f"{table.name} has no row {wanted}.\n{fix}, or run the study without this site.")

@@ -38,10 +38,10 @@ def inspect(table: Table, options: DataOptions, outcome: Outcome) -> Findings:
         cohort = Cohort.labelled(table, options, outcome)
         offers = {table.name: offer(cohort.table, options)}
         choice = features.choose(offers, options)
+        cohort = cohort.with_features(choice.order)
     except InputError as error:
         return Findings(len(table), 0, [str(error)], [], {}, {})
-    cohort = cohort.with_features(choice.order)
-    patients = int(cohort.patient.max(initial=-1)) + 1
+    patients = int(cohort.patient.max()) + 1
     roles = _roles(cohort, choice)
     found = Findings(len(cohort.table), patients, [], features.unknown_columns(offers, options), roles, {})
     found.warnings.extend(choice.notes)

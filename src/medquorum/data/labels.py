@@ -2,6 +2,7 @@
 
 import difflib
 
+import msgspec
 import numpy as np
 
 from medquorum.data.cells import Cells, Floats, Mask, keys_of, levels_of
@@ -14,6 +15,13 @@ from medquorum.errors import InputError
 
 MAX_CLASSES = 200
 ZERO_ONE = {"0": "0", "1": "1"}
+
+
+def for_rows(options: DataOptions, outcome: Outcome) -> tuple[DataOptions, Outcome]:
+    """In a segmentation the classes belong to pixels, and each row's label is the number 1."""
+    if options.mask is None:
+        return options, outcome
+    return msgspec.structs.replace(options, positive=None, classes=None), "value"
 
 
 def labelled(table: Table, options: DataOptions, outcome: Outcome) -> Mask:

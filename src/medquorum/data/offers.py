@@ -38,7 +38,10 @@ def offer(table: Table, options: DataOptions) -> Offer:
     for name in options.features or []:
         table.column(name, "the study lists under data.features")
     taken = {fold(name) for name in [*options.roles.values(), *options.exclude]}
-    keys = map(fold, options.features) if options.features else sorted(table.columns.keys() - taken)
+    keys: Iterable[str] = (
+        map(fold, options.features) if options.features else sorted(table.columns.keys() - taken)
+    )
+    keys = () if options.kind == "images" else keys
     mentioned = {fold(name) for names in options.mentioned.values() for name in names}
     return Offer(
         kind_of(table.columns[fold(options.label)]),

@@ -1,5 +1,6 @@
 """The study file's `[data]` table."""
 
+import math
 import re
 from collections import Counter
 from typing import Annotated, Literal
@@ -12,6 +13,11 @@ Outcome = Literal["classes", "value", "count", "event"]
 Value = bool | int | float | str
 Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 MAX_FOLDS = 100
+Side = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+Window = tuple[float, float] | Literal["header", "each"] | None
+
+MAX_SAMPLE = 2**24  # pixels of one picture or volume, once resized
+IMAGE_KEYS = ("size", "channels", "window", "volumes", "frame_rate", "max_frames", "mask")
 
 
 def fold(name: str) -> str:
@@ -20,8 +26,8 @@ def fold(name: str) -> str:
 
 
 class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    label: str
-    kind: Literal["table"] = "table"
+    label: str = "label"
+    kind: Literal["table", "images"] = "table"
     positive: list[Value] | Value | None = None
     classes: list[Value] | None = None
     """The label's values, for a study in which no one site has enough patients to name them all."""
@@ -44,6 +50,15 @@ class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Settles 1.234 and 1,234 in a file that does not."""
     max_levels: Annotated[int, msgspec.Meta(ge=2)] = 50
     min_cell: Annotated[int, msgspec.Meta(ge=1)] = 5
+    size: Side | list[Side] | None = None
+    channels: Annotated[int, msgspec.Meta(ge=1, le=64)] | None = None
+    window: Window = None
+    """Centre and width; or each DICOM file's own; or each input stretched between its own extremes."""
+    volumes: Literal["slices", "whole"] = "slices"
+    frame_rate: Annotated[float, msgspec.Meta(gt=0, le=1000)] = 3.0
+    max_frames: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 30
+    mask: str | None = None
+    """The manifest's column of masks, which makes the study a segmentation."""
 
     def __post_init__(self) -> None:
         if self.test_fraction + self.val_fraction >= 1:
@@ -59,6 +74,35 @@ class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     f'The column "{name}" is named twice among data.label, time, patient, split, features '
                     "and exclude. A column has one role: name it once."
                 )
+        if self.sides and (len(self.sides) != self.axes or math.prod(self.sides) > MAX_SAMPLE):
+            raise InputError(
+                f'With volumes = "{self.volumes}", data.size is one number or a list of {self.axes}, '
+                f"for at most {MAX_SAMPLE:,} pixels in all. Correct it."
+            )
+        if isinstance(self.window, tuple) and self.window[1] <= 0:
+            raise InputError("data.window is [centre, width], such as [-600, 1500]. Give a width above 0.")
+        if self.mask and not (2 <= len(self.mask_classes) <= 256 and all(type(c) is int for c in self.cases)):
+            raise InputError(
+                "With data.mask, data.classes names the masks' values from 0 up (2 to 256 of them), and "
+                "data.positive lists whole numbers. Correct them."
+            )
+
+    @property
+    def axes(self) -> int:
+        return 3 if self.volumes == "whole" else 2
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return (self.size,) * self.axes if isinstance(self.size, int) else tuple(self.size or ())
+
+    @property
+    def mask_classes(self) -> list[str]:
+        """Empty unless the study is a segmentation."""
+        if self.mask is None:
+            return []
+        return (
+            list(map(str, self.classes)) if self.classes and not self.cases else ["background", "foreground"]
+        )
 
     @property
     def roles(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from medquorum.data.cells import Cells, Floats, Ints
+from medquorum.data.images.pixels import Pixels
 from medquorum.data.options import Value, fold
 from medquorum.data.tables import Table
 
@@ -48,6 +49,8 @@ class Schema(msgspec.Struct, frozen=True):
     rename: dict[str, str] = {}
     missing_codes: dict[str, list[Value]] = {}
     decimal: str | None = None
+    images: Pixels | None = None
+    """Set for a model of images, which has no terms."""
 
     @property
     def columns(self) -> list[str]:

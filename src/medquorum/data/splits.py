@@ -18,9 +18,9 @@ def role(name: str) -> str:
 
 def patients_of(table: Table, options: DataOptions) -> Ints:
     """A number from 0 up for each row's patient. Without `data.patient`, every row is a patient."""
-    if options.patient is None:
+    if (name := options.patient or table.implied.get("patient")) is None:
         return np.arange(len(table))
-    cells = table.column(options.patient, role("patient"))
+    cells = table.column(name, role("patient"))
     table.refuse(cells, ~cells.present, "names no patient.\nFill it in, or remove the row.")
     return cells.ranks()
 
@@ -44,8 +44,8 @@ def split_rows(
     table: Table, options: DataOptions, patient: Ints, strata: Ints, seed: int
 ) -> NDArray[np.int8]:
     """Each row's side. A random split takes the same share of every stratum, to within one patient."""
-    if options.split is not None and options.fold is None:
-        return _from_column(table, options.split, patient)
+    if (name := options.split or table.implied.get("split")) is not None and options.fold is None:
+        return _from_column(table, name, patient)
     strata = patient_strata(strata, patient)
     random = np.random.default_rng([seed % 2**64, len(strata)])
     left = np.lexsort((random.random(len(strata)), strata))

@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -35,6 +35,8 @@ class Table:
     lines: Ints
     """Where each row is in its source."""
     unit: str = "row"
+    implied: Mapping[str, str] = field(default_factory=dict)
+    """The column for the role `patient` or `split`, where the source has one and the study names none."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -113,9 +115,9 @@ class Table:
         return np.where(cells.blank, np.nan, numbers)[cells.codes]
 
 
-def quoted(text: str) -> str:
+def quoted(text: str, most: int = 60) -> str:
     """Text from a file, short and safe to print."""
-    return msgspec.json.encode(text if len(text) <= 60 else text[:57] + "...").decode()
+    return msgspec.json.encode(text if len(text) <= most else text[: most - 3] + "...").decode()
 
 
 def read_table(source: Any, name: str | None = None) -> Table:

@@ -15,6 +15,7 @@ from medquorum.collective.sites import Sites
 from medquorum.data import features, labels, signs
 from medquorum.data.cells import Floats
 from medquorum.data.cohort import Cohort
+from medquorum.data.images.source import Images
 from medquorum.data.offers import Levels, Offer, listed, merge_levels, offer, strangers
 from medquorum.data.options import DataOptions, Outcome, fold
 from medquorum.data.schema import AS_CATEGORY, Schema
@@ -22,6 +23,7 @@ from medquorum.data.splits import TEST, TRAIN, VAL, count_patients, split_rows
 from medquorum.data.tables import Table, quoted
 from medquorum.data.terms import Terms, tally, tally_measurement, varies
 from medquorum.errors import InputError
+from medquorum.methods.image_schema import agree_scale, agree_shape
 from medquorum.models.rows import Rows
 
 MAX_TERMS = 10_000
@@ -73,7 +75,8 @@ class Prepared:
 
 
 async def prepare(sites: Sites, table: Table, options: DataOptions, outcome: Outcome, seed: int) -> Prepared:
-    """Five collectives: column names, common levels, counts, means, and spreads."""
+    """Five collectives: column names, common levels, counts, means, and spreads. Images take three more."""
+    asked, (options, outcome) = options, labels.for_rows(options, outcome)
     cohort = Cohort.labelled(table, options, outcome)
     offers = await sites.gather(offer(cohort.table, options), Offer, "column names and types")
     for problem in features.unknown_columns(offers, options):
@@ -89,6 +92,10 @@ async def prepare(sites: Sites, table: Table, options: DataOptions, outcome: Out
     classes = [] if outcome != "classes" else ["0", "1"] if options.cases else list(known.values())
     strata = (y if classes else y != 0).astype(np.int64)
     split = split_rows(table, options, patient, strata, seed)
+    stack = await agree_shape(sites, table, patient, asked) if isinstance(table, Images) else None
+    if stack is not None:  # From here on, a row is a picture, a frame or a slice.
+        y, strata, split, patient = y[stack.scan], strata[stack.scan], split[stack.scan], patient[stack.scan]
+        time = None if time is None else time[stack.scan]
 
     held, groups = split != TRAIN, len(classes) or 2
     own: list[ArrayLike] = [
@@ -121,19 +128,26 @@ async def prepare(sites: Sites, table: Table, options: DataOptions, outcome: Out
             built.add_category(name, levels[name], counts[name])
         else:
             built.add_measurement(name, counts[name], *moments.get(name, (0.0, 0.0)))
-    _check_terms(built, notes)
+    if stack is None:
+        _check_terms(built, notes)
+    else:
+        stack = await agree_scale(sites, stack, len(np.unique(patient)) >= least, notes)
     schema = Schema(
         built.terms,
         options.label,
-        classes,
+        asked.mask_classes or classes,
         built.categories,
         options.rename,
         options.missing_codes,
         options.decimal,
+        None if stack is None else stack.pixels,
     )
 
     order = np.argsort(split, kind="stable")
-    rows = Rows(schema.design(table, order), y[order], patient[order], None if time is None else time[order])
+    x, images = (
+        (schema.design(table, order), None) if stack is None else (np.zeros((len(y), 0)), stack.take(order))
+    )
+    rows = Rows(x, y[order], patient[order], None if time is None else time[order], images)
     (train, val, test), (in_train, in_val, in_test) = sizes.astype(int).tolist()
     mean, scale = moments[options.label]
     totals = Totals(
@@ -145,8 +159,9 @@ async def prepare(sites: Sites, table: Table, options: DataOptions, outcome: Out
         outcome_mean=mean,
         outcome_scale=scale or 1.0,
     )
-    train_terms = np.array(built.on_both_sides) | (val + test == 0)
-    return Prepared(schema, rows, split[order], train_terms, options.patient is not None, totals, notes)
+    train_terms = np.array(built.on_both_sides, dtype=bool) | (val + test == 0)
+    clustered = options.patient is not None or totals.rows > totals.patients
+    return Prepared(schema, rows, split[order], train_terms, clustered, totals, notes)
 
 
 async def _agree_levels(
@@ -171,8 +186,6 @@ async def _agree_levels(
             notes.append(
                 f'At {listed(odd)}, "{name}" has no level in common with another site. Check its coding.'
             )
-    if empty := [site for site, each in offers.items() if each.label == "empty"]:
-        notes.append(f'No row at {listed(empty)} has a value of "{label}", so none there is used.')
     known: Levels = {}
     if outcome == "classes" or options.cases:
         known, said = labels.agree_classes(

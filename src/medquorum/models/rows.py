@@ -1,12 +1,34 @@
 """One site's rows as numbers."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
+
+
+class Samples(Protocol):
+    """Pictures, frames, slices or whole volumes. They lie on disk, and are read a batch at a time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one sample: channels, then depth for a volume, height and width."""
+
+    @property
+    def scan(self) -> NDArray[np.int64]:
+        """Equal for the samples of one input, such as a video's frames."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, which: NDArray[np.bool_] | NDArray[np.int64] | slice) -> Self: ...
+
+    def batch(self, which: ArrayLike | slice) -> NDArray[np.float32]:
+        """A new, standardised array, with `shape` after its first axis."""
+
+    def masks(self, which: ArrayLike | slice) -> NDArray[np.int64] | None:
+        """In a segmentation, each pixel's class. There is no axis for channels."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +42,8 @@ class Rows:
     patient: NDArray[np.int64]
     """Equal for the rows of one patient. Meaningless outside this site."""
     time: Floats | None = None
+    images: Samples | None = None
+    """In a study of images, a sample for each row. `x` then has no columns."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -30,4 +54,5 @@ class Rows:
 
     def take(self, which: NDArray[np.bool_] | NDArray[np.int64] | slice) -> Self:
         time = None if self.time is None else self.time[which]
-        return type(self)(self.x[which], self.y[which], self.patient[which], time)
+        images = None if self.images is None else self.images.take(which)
+        return type(self)(self.x[which], self.y[which], self.patient[which], time, images)

@@ -7,7 +7,8 @@ from os import PathLike
 from pathlib import Path
 
 from medquorum.data import cut
-from medquorum.data.tables import Table, read_table
+from medquorum.data.images.listing import read_data
+from medquorum.data.tables import Table
 from medquorum.errors import InputError
 from medquorum.rehearsal.attacks import KINDS, check
 from medquorum.runtime.compatibility import usable_study
@@ -55,7 +56,7 @@ def simulate(
             "warning: an exact fit waits for all its sites, so an absence changes nothing. "
             'To rehearse one, set strategy = "fedavg" under [training].'
         )
-    tables = {site: _read(site, source, progress) for site, source in sources.items()}
+    tables = {site: _read(checked, site, source, progress) for site, source in sources.items()}
     if network:
         from medquorum.runtime.networked import simulate_network
 
@@ -65,14 +66,14 @@ def simulate(
     return simulate_sites(checked, tables, Path(out), attacks=attacks, drops=drops, progress=progress)
 
 
-def _read(site: str, source: object, progress: Callable[[str], None] | None) -> Table:
+def _read(study: Study, site: str, source: object, progress: Callable[[str], None] | None) -> Table:
     if isinstance(source, Table):
         return source
     if not isinstance(source, str | PathLike):
-        return read_table(source, f"{site}'s table")
+        return read_data(source, study.data, f"{site}'s table")
     if progress:
         progress(f"reading {source}")
-    return read_table(source)
+    return read_data(source, study.data)
 
 
 def cut_into_sites(
@@ -81,9 +82,9 @@ def cut_into_sites(
     """One file as several sites: `by` is the column that names them, or their number."""
     if isinstance(by, str):
         checked = usable_study(study, None)
-        return checked, cut.by_column(read_table(path), by, checked.data)
+        return checked, cut.by_column(read_data(path, checked.data), by, checked.data)
     checked = usable_study(study, by)
-    return checked, cut.evenly(read_table(path), checked.data, by, skew, checked.seed)
+    return checked, cut.evenly(read_data(path, checked.data), checked.data, by, skew, checked.seed)
 
 
 def named_by_stem(paths: Sequence[Path]) -> dict[str, Path]:

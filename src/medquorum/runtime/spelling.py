@@ -17,7 +17,6 @@ _ABSENT_KEYS = {
 }
 _ABSENT_CHOICES = {
     "task": ("describe", "validate"),
-    "data.kind": ("images",),
     "data.missing": ("multiple",),
     "model.name": ("cnn", "capsule-elm"),
     "training.strategy": ("fedprox", "scaffold", "fednova", "fedadam", "fedyogi", "relay", "gossip"),

@@ -58,7 +58,7 @@ def read_study(source: StudySource) -> Study:
         given = msgspec.to_builtins(dict(given), enc_hook=_plain)
         for slip in slips(given, Study):
             raise InputError(slip)
-        if "label" not in given.get("data", {}):
+        if "label" not in (data := given.get("data", {})) and data.get("kind") != "images":
             raise InputError('no label is named.\nUnder [data], write label = "the outcome\'s column".')
         return msgspec.convert(given, Study)
     except msgspec.ValidationError as error:

@@ -1,0 +1,73 @@
+"""One input: a picture, a video, a volume or a DICOM series."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from numpy.typing import NDArray
+
+Format = Literal["arrays", "dicom", "nifti", "pictures", "video"]
+"""Each is the name of the module that reads it."""
+
+MAX_PIXELS = 2**26  # of one picture; a mammogram has a quarter as many
+MAX_VALUES = 2**29  # of one input; 2,048 slices of 512 x 512
+
+
+class Unusable(Exception):
+    """What is wrong with a file and how to mend it, worded to follow the file's name."""
+
+
+class Header(msgspec.Struct, frozen=True, array_like=True):
+    """What is known without decoding."""
+
+    size: tuple[int, int, int]
+    """Slices (1 for a picture or a video), height and width."""
+    channels: int
+    narrow: bool = False
+    """Eight bits, ready to show."""
+    measured: bool = False
+    """In a unit of its own, such as Hounsfield's, and not a brightness between black and white."""
+    patient: str = ""
+    visit: str = ""
+    series: str = ""
+
+    def __post_init__(self) -> None:
+        check_size(*self.size, self.channels)
+
+
+def check_size(frames: int, height: int, width: int, channels: int) -> None:
+    if min(frames, height, width, channels) < 1:
+        raise Unusable("has no pixels. Remove it")
+    if height * width > MAX_PIXELS or math.prod((frames, height, width, channels)) > MAX_VALUES:
+        raise Unusable(
+            f"unpacks to {frames:,} x {height:,} x {width:,} pixels, and the limits are {MAX_PIXELS:,} a "
+            f"picture and {MAX_VALUES:,} values in all. Cut it into tiles, or scale it down"
+        )
+
+
+class Scan(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    name: str
+    """As the user wrote it, or would."""
+    paths: tuple[str, ...] = ()
+    """Several for a DICOM series."""
+    format: Format = "pictures"
+    header: Header = Header((1, 1, 1), 1)
+    content: bytes = b""
+    """A hash of the files."""
+    member: str = ""
+    index: int = 0
+    """With `member`, its place in an .npz file."""
+    mask: "Scan | None" = None
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Raw:
+    """Decoded, and not yet windowed or resized."""
+
+    values: NDArray[Any]
+    """By frame, row, column and channel."""
+    shown: tuple[float, float] | None = None
+    """The values of black and white, unless they are measurements."""
+    inverted: bool = False
