@@ -67,3 +67,9 @@ def test_a_site_without_cases_is_warned():
 
 def test_a_constant_measurement_may_be_a_missing_code():
     assert '"chol" is always 0 here' in findings({"chol": 0}).warnings[0]
+
+
+def test_a_table_with_no_usable_row_is_a_problem():
+    assert "no row with a value" in findings({"a": Y * 2.5, "y": np.nan}).problems[0]
+    halves = {"a": np.where(Y, Y * 2.5, np.nan), "b": np.where(Y, np.nan, 2.5)}
+    assert "no row with all features" in findings(halves, missing="drop").problems[0]

@@ -185,15 +185,15 @@ def test_missing_rows_and_columns_are_named():
     assert results["c"].rows.x[:, 2].all()
     for note in ('"chol" has no values at c', '"extra" is left out: it is only at a', "7 rows are left out"):
         assert note in said(results["a"])
-    complete = run(frames, missing="drop")
-    assert [len(site.rows) for site in complete.values()] == [len(frames[n].dropna()) for n in "ab"] + [0]
+    complete = run({name: frames[name] for name in "ab"}, missing="drop")
+    assert [len(site.rows) for site in complete.values()] == [len(frames[n].dropna()) for n in "ab"]
     with pytest.raises(InputError, match='c has no column "chol", which the study lists'):
         run(frames, features=["age", "chol"])
 
 
-def test_a_site_with_no_rows_takes_part():
-    frames = hospitals((100, 100, 100, 0))
-    assert run(frames)["d"].rows.x.shape == (0, 5)
+def test_a_site_with_one_row_takes_part():
+    frames = hospitals((100, 100, 100, 1))
+    assert run(frames)["d"].rows.x.shape == (1, 5)
 
 
 @pytest.mark.parametrize(("site", "factor"), [("a", 1 / 38.67), ("c", 10), ("b", 2.2), ("d", 0)])
@@ -348,3 +348,17 @@ def test_the_column_that_names_the_sites_may_be_excluded_too():
     pooled = pd.concat(hospitals(), names=["unit", None])
     sites = cut.by_column(read_table(pooled), "unit", DataOptions("y", exclude=["unit"]))
     assert run(sites, exclude=["unit"])["a"].schema == run(hospitals())["a"].schema
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "words"),
+    [
+        (lambda frame: frame[:0], {}, 'c has no row with a value of "y"'),
+        (lambda frame: frame.assign(y=np.nan), {}, 'c has no row with a value of "y"'),
+        (lambda frame: frame.assign(chol=np.nan), {"missing": "drop"}, "c has no row with all features"),
+    ],
+)
+def test_a_site_that_would_hide_nobody_is_refused(change, options, words):
+    frames = hospitals()
+    with pytest.raises(InputError, match=words):
+        run(frames | {"c": change(frames["c"])}, **options)
