@@ -67,7 +67,8 @@ def runs(counts: Floats, least: Floats | float) -> list[int]:
     lowest run. Empty if even the whole falls short.
     """
     from_top = np.cumsum(counts[:, ::-1], axis=1)
-    size, taken, starts = counts.shape[1], np.zeros(len(counts)), []
+    size, taken = counts.shape[1], np.zeros(len(counts))
+    starts: list[int] = []
     while True:
         end = max(int(np.searchsorted(*each)) for each in zip(from_top, taken + least - 1e-6, strict=True))
         if end == size:

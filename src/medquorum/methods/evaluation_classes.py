@@ -89,8 +89,8 @@ async def evaluate_classes(
         metrics,
         await _intervals(sites, calls, test, totals, metrics, influences),
         [
-            one.curves(classes[k], *sums, min_cell)
-            for k, (one, *sums) in zip(totals.scored, found, strict=True)
+            one.curves(classes[k], table, rank_sum, min_cell)
+            for k, (one, table, rank_sum) in zip(totals.scored, found, strict=True)
         ],
         rows=round(totals.rows),
         patients=round(totals.patients),
@@ -187,7 +187,7 @@ async def _intervals(
         if name in metrics
     }
     (variances,) = await sites.sum(
-        [[variance(influence, test.patient) for influence in influences.values()]],
+        [[variance(np.asarray(influence), test.patient) for influence in influences.values()]],
         "variances of the held-out figures",
     )
     intervals = {}

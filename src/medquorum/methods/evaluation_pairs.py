@@ -30,7 +30,7 @@ class Pairs:
 def case_pairs(score: Floats, case: Flags) -> Pairs:
     """Pairs of a case and a non-case, concordant when the case scores higher."""
     _, rank = np.unique(score, return_inverse=True)
-    cases, others = np.bincount(rank, case), np.bincount(rank, ~case)
+    cases, others = (np.bincount(rank, among).astype(float) for among in (case, ~case))
     concordant = np.where(case, below(others)[rank], cases.sum() - below(cases)[rank])
     return Pairs(concordant, np.where(case, others.sum(), cases.sum()))
 
@@ -63,7 +63,7 @@ def _lower_in_prefix(values: Ints, ends: Ints, limits: Ints) -> Floats:
         lower += wants_one * (zeros[ends] - zeros[starts])
         starts, ends = (np.where(wants_one, zeros[-1] + at - zeros[at], zeros[at]) for at in (starts, ends))
         values = np.concatenate([values[~is_one], values[is_one]])
-    return lower + (ends - starts) / 2
+    return np.asarray(lower + (ends - starts) / 2, dtype=float)
 
 
 def variance(influence: Floats, patient: Ints) -> float:

@@ -90,7 +90,7 @@ def choose_bins(counts: Floats, scale: Scale, cases: float, min_cell: int) -> tu
     steps = np.arange(len(rows))
     above = int(scale.step(np.zeros(1))[0]) + 1 if len(rows) > scale.steps else len(rows)
     edges = steps - (steps >= above)
-    risk = expit(scale.score(edges + 0.5))
+    risk = expit(scale.score((edges + 0.5).astype(float)))
     expected = rows * (np.array([risk, 1 - risk]) + 1e-12)
     expected *= np.array([[cases], [rows.sum() - cases]]) / expected.sum(axis=1, keepdims=True)
     table = np.vstack([patients, expected])
