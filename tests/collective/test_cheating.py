@@ -14,7 +14,7 @@ from medquorum.crypto import field, shamir
 from medquorum.crypto.sealing import seal
 from medquorum.errors import Paused
 from medquorum.ledger.study import Say, Terms
-from tests.collective.harness import assert_mean_of, averaging, run, updates_of
+from tests.collective.harness import WAITING, assert_mean_of, averaging, run, updates_of
 
 SIZE = 1100
 sizes = pytest.mark.parametrize("size", [5, SIZE], ids=["own sketch", "sketched"])
@@ -334,6 +334,10 @@ def test_a_site_cannot_make_the_others_delete_a_result(says):
     assert run(program, protection="open").agreed() == [True, True]
 
 
+def _plain(message):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(message))
+
+
 def _spoil(value, data):
     """The message with one part of it changed, cut short or of another type."""
     junk = st.sampled_from([None, -1, 2**63, "a", b"", [], ["a", "b"], {0: b""}, math.nan, ["0" * 64, 2**53]])
@@ -359,11 +363,10 @@ def _spoil(value, data):
 def test_no_malformed_message_crashes_hangs_splits_or_misleads_the_others(data, phase, sliced):
     updates, protection = updates_of(4, SIZE), "open" if phase in ("show", "have 4") else "masked"
     with pytest.MonkeyPatch.context() as patch:
-        _patch_words(
-            patch, phase, lambda _, v: _spoil(msgspec.msgpack.decode(msgspec.msgpack.encode(v)), data)
-        )
+        _patch_words(patch, phase, lambda _, v: _spoil(_plain(v), data))
         ended = run(averaging(updates), sliced=sliced or " " in phase, protection=protection)
     result = ended.agreed(without="d")
+    assert result != WAITING
     if not isinstance(result, Paused) and not ended.rounds()[0].skipped:
         assert_mean_of(result[0], updates, ended.rounds()[0].accepted)
 
@@ -389,3 +392,25 @@ def test_a_message_is_bound_to_its_step_phase_and_author(monkeypatch):
 
         monkeypatch.setattr(Step, "wrap", elsewhere)
         assert_left_out(run(averaging(updates)), updates, "did not answer")
+
+
+@settings(max_examples=15)
+@given(
+    st.data(),
+    st.sampled_from(["keys", "commit", "unmask", "deal", "check", "gram", "show"]),
+    st.sampled_from("bd"),
+)
+def test_no_malformed_message_crashes_or_splits_the_others_in_an_exact_fit(data, phase, site):
+    """Exact sums trust their inputs, so nothing is claimed of the values."""
+
+    async def program(sites):
+        return (
+            await sites.agree(np.ones(2), "t"),
+            await sites.gather(1, int, "u"),
+            await sites.sum([np.ones(3)], "v"),
+            await sites.screen(np.ones(3), "w"),
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        _patch_words(patch, phase, lambda _, value: _spoil(_plain(value), data), site, steps=range(1, 5))
+        assert run(program).agreed(without=site) != WAITING
