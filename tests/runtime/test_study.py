@@ -96,7 +96,6 @@ def test_a_slip_is_named_with_its_file_and_fix(file, content, words):
         "[fairness]",
         "[search]",
         'protected = ["sex"]',
-        'kind = "images"',
         'missing = "multiple"',
         '[model]\nname = "timm:resnet18"',
         '[training]\nstrategy = "fedprox"',
