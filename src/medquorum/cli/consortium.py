@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medquorum.cli.operating import desk_of, group, home_of, report_sent, words
+from medquorum.cli.operating import desk_of, group, home_of, membership_of, report_sent, words
 from medquorum.cli.terminal import Commands, aligned, say, section
 
 if TYPE_CHECKING:
@@ -39,20 +39,29 @@ def register(commands: Commands) -> None:
     add("rotate", _rotate, "Replace this site's keys")
     move = add("move", _move, "Move to use other brokers")
     move.add_argument("brokers", type=Path, metavar="FILE", help="their brokers.json")
+    move.add_argument(
+        "--now",
+        action="store_true",
+        help="the old brokers are lost: dial the new ones at once, and vote there",
+    )
 
 
 def _describe(desk: "Desk") -> None:
     from medquorum.ledger.quorum import quorum
+    from medquorum.runtime.site.desk import LONG_ID
     from medquorum.runtime.site.membership import brokers_from_text, in_words
 
     rules, needed = desk.rules, quorum(len(desk.rules.members))
-    say(f"{rules.founding.name}, ledger {rules.ledger[:16]}, at block {desk.history.height:,}.")
+    say(
+        f"{rules.founding.name}, ledger {rules.ledger[:16]}, at block {desk.history.height:,}.",
+        f"{membership_of(desk)}.",
+    )
     members = [(name, card.fingerprint) for name, card in sorted(rules.members.items())]
     section(f"Members (a decision takes {needed})", aligned(members))
     section("Brokers", brokers_from_text(desk.brokers).urls)
     motions = [
         (
-            key[:8],
+            key[:LONG_ID],
             in_words(each.change, desk),
             ", ".join(f"{s} {'yes' if b else 'no'}" for s, b in each.ballots.items()),
         )
@@ -85,14 +94,17 @@ def _show(args: argparse.Namespace) -> None:
 
 
 def _cast(desk: "Desk", change: "Change", in_favour: bool = True) -> None:
-    from medquorum.ledger.consortium import Ballot
-    from medquorum.runtime.site.membership import in_words
+    from medquorum.ledger.consortium import Ballot, Move
+    from medquorum.runtime.site.desk import LONG_ID
+    from medquorum.runtime.site.membership import brokers_from_text, in_words
 
+    if in_favour and isinstance(change, Move):
+        brokers_from_text(change.brokers)
     what = f"The vote {'for' if in_favour else 'against'} the motion to {in_words(change, desk)}"
     final = desk.send(Ballot(change, in_favour))
     report_sent(desk, what, final)
     if not final or change.id in desk.rules.motions:
-        say(f"The others vote with: medquorum consortium vote {change.id[:8]} yes")
+        say(f"The others vote with: medquorum consortium vote {change.id[:LONG_ID]} yes")
     else:
         say(f"The motion has {'passed' if in_favour else 'failed'}.")
 
@@ -113,10 +125,10 @@ def _invite(args: argparse.Namespace) -> None:
 
 
 def _vote(args: argparse.Namespace) -> None:
-    from medquorum.runtime.site.desk import one_of
+    from medquorum.runtime.site.desk import LONG_ID, one_of
 
     desk, typed = desk_of(args), args.motion.lower()
-    matches = (each for key, each in desk.rules.motions.items() if len(typed) >= 4 and key.startswith(typed))
+    matches = {key: each for key, each in desk.rules.motions.items() if key[:LONG_ID] == typed}
     _cast(desk, one_of(matches, typed, "open motion", "consortium show").change, args.ballot == "yes")
 
 
@@ -129,10 +141,13 @@ def _remove(args: argparse.Namespace) -> None:
 
 def _move(args: argparse.Namespace) -> None:
     from medquorum.ledger.consortium import Move
-    from medquorum.runtime.site.membership import brokers_as_text
+    from medquorum.runtime.site.membership import brokers_as_text, dial_ahead
     from medquorum.transport.brokers import read_brokers
 
-    _cast(desk_of(args), Move(brokers_as_text(read_brokers(args.brokers))))
+    desk, move = desk_of(args), Move(brokers_as_text(read_brokers(args.brokers)))
+    if args.now:
+        dial_ahead(desk, move)
+    _cast(desk, move)
 
 
 def _rotate(args: argparse.Namespace) -> None:

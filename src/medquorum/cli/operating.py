@@ -56,6 +56,14 @@ def desk_of(args: argparse.Namespace) -> "Desk":
     return Desk(home_of(args))
 
 
+def membership_of(desk: "Desk") -> str:
+    name, card = desk.rules.founding.name, desk.rules.members.get(desk.name)
+    if desk.holder_of(card):
+        return f"{desk.name} is a member of {name}"
+    state = f"{name} knows {desk.name} by another key" if card else f"{desk.name} is not a member of {name}"
+    return f"{state}: a member must run `medquorum consortium invite` with this site's card"
+
+
 def report_sent(desk: "Desk", what: str, final: bool) -> None:
     if final:
         say(f"{what} is on the ledger.")

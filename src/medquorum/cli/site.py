@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from medquorum.cli.operating import desk_of, group, home_of, words
+from medquorum.cli.operating import desk_of, group, home_of, membership_of, words
 from medquorum.cli.terminal import Commands, aligned, printable, say, section
 from medquorum.errors import InputError, Unreachable
 
@@ -26,7 +26,9 @@ def register(commands: Commands) -> None:
     data.add_argument(
         "--opt-out", type=Path, metavar="FILE", help="a table of patients whom no study may use"
     )
-    data.add_argument("--patient", metavar="COLUMN", help="the column that names a patient, in both files")
+    data.add_argument(
+        "--patient", metavar="COLUMN", help="the column that names a patient, in that table too"
+    )
     add("remove-data", _remove_data, "Forget a data set's name").add_argument("name", metavar="NAME")
     add("run", _run, "Run the service until it is stopped")
     add("status", _status, "Show the service, its brokers, the data sets and the studies")
@@ -63,15 +65,17 @@ def _add_data(args: argparse.Namespace) -> None:
 
     home = home_of(args)
     home.keys()
-    dataset, rows, opted_out = datasets.describe(args.file, args.opt_out, args.patient)
+    dataset, (table, opted_out, warnings) = datasets.describe(args.file, args.opt_out, args.patient)
     datasets.register(home, args.name, dataset)
     without = f", after leaving out {opted_out:,} of patients who opted out" if args.opt_out else ""
-    say(f'Registered "{args.name}": {rows:,} rows{without}. No study reads it until you approve that study.')
+    say(f'Registered "{args.name}": {len(table):,} rows{without}. No study reads it until you approve.')
+    section("Warnings", warnings)
 
 
 def _remove_data(args: argparse.Namespace) -> None:
     from medquorum.runtime.site import datasets
 
+    home_of(args).keys()
     datasets.unregister(home_of(args), args.name)
     say(f'"{args.name}" is no longer registered. Its file is untouched.')
 
@@ -116,15 +120,18 @@ def _status(args: argparse.Namespace) -> None:
         ("policy", f"{policy.protection}, at least {policy.min_sites} sites, min_cell {policy.min_cell}"),
         ("service", "running" if status else "not running: start it with `medquorum site run`"),
     ]
+    desk = desk_of(args) if home.invitation_file.exists() else None
+    rows.append(("consortium", membership_of(desk) if desk else "none: run `medquorum consortium join`"))
     if status:
         rows.append(("broker", status.broker or "none answers: `medquorum site check` says why"))
         rows.append(("heard from", ", ".join(status.present) or "nobody"))
+        rows += [("problem", problem.replace("\n", " ")) for problem in status.problems]
     say(*aligned(rows))
     known = datasets.registered(home).items()
     lines = [(name, each.path, f"without {each.opt_out}" if each.opt_out else "") for name, each in known]
     section("Data sets", aligned(lines))
-    if home.invitation_file.exists():
-        section("Studies", listed(desk_of(args)))
+    if desk:
+        section("Studies", listed(desk))
 
 
 def _check(args: argparse.Namespace) -> None:

@@ -2,10 +2,13 @@
 
 import argparse
 import time
+from collections.abc import Iterator
 from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+import msgspec
 
 from medquorum.cli.operating import Action, desk_of, group, report_sent, words
 from medquorum.cli.terminal import Commands, aligned, say, section, ticker
@@ -67,11 +70,11 @@ def _day(text: str) -> date:
         raise argparse.ArgumentTypeError(f'"{text}" is not a day written as YYYY-MM-DD') from None
 
 
-def _case(args: argparse.Namespace) -> tuple["Desk", "Case"]:
+def _case(args: argparse.Namespace, *, exactly: bool = False) -> tuple["Desk", "Case"]:
     from medquorum.runtime.site.proposals import find
 
     desk = desk_of(args)
-    return desk, find(desk, args.study)
+    return desk, find(desk, args.study, exactly=exactly)
 
 
 def listed(desk: "Desk") -> list[str]:
@@ -116,6 +119,19 @@ def _terms(case: "Case", dataset: str) -> None:
     say(*aligned(rows))
     for heading, lines in what_leaves(study, len(proposal.cards)).items():
         section(heading, lines)
+    section(
+        "On the consortium's ledger for good, where every member and broker can read it",
+        ["Who approved, the purpose, the ethics reference, the expiry, and a salted hash of the data."],
+    )
+
+
+def _chosen(options: msgspec.Struct, table: str = "") -> Iterator[str]:
+    for field in msgspec.structs.fields(options):
+        value = getattr(options, field.name)
+        if isinstance(value, msgspec.Struct):
+            yield from _chosen(value, f"{table}{field.name}.")
+        elif value != (field.default_factory() if callable(field.default_factory) else field.default):
+            yield f"{table}{field.name} = {msgspec.json.encode(value).decode()}"
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -124,7 +140,7 @@ def _show(args: argparse.Namespace) -> None:
     _, case = _case(args)
     consent = case.consent
     _terms(case, consent.dataset if consent else case.brief.dataset)
-    section("The study in full", [case.brief.study.decode().replace("\n", "").replace("  ", "")])
+    section("Every setting that differs from the default", _chosen(case.study))
     approvals = [
         (site, f"by {each.approver}", f"ethics {each.ethics}", f"until {each.expires}", each.purpose)
         for site, each in sorted(case.proposal.approvals.items())
@@ -143,7 +159,7 @@ def _results(case: "Case") -> None:
 def _approve(args: argparse.Namespace) -> None:
     from medquorum.runtime.site.proposals import approve, today
 
-    desk, case = _case(args)
+    desk, case = _case(args, exactly=True)
     dataset = args.data or (consent.dataset if (consent := case.consent) else case.brief.dataset)
     expires = args.expires or today() + timedelta(_DEFAULT_DAYS)
     purpose = args.purpose or case.brief.purpose
@@ -202,6 +218,8 @@ def _export(args: argparse.Namespace) -> None:
 def _purge(args: argparse.Namespace) -> None:
     from medquorum.runtime.site.proposals import purge
 
-    _, case = _case(args)
+    desk, case = _case(args)
     purge(case, unexported=args.unexported)
+    if lagging := sorted(desk.rules.lagging(case.proposal) - {desk.name}):
+        say(f"The result has not reached {', '.join(lagging)} yet, and can no longer come from this site.")
     say(f"Deleted this site's working data of study {case.short}. The consortium's ledger still records it.")

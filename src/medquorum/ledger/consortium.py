@@ -122,6 +122,8 @@ class Proposal:
     """Each site's latest."""
     signed: dict[str, Entry] = field(default_factory=dict)
     """The approvals on which the study began."""
+    renewed: dict[str, Entry] = field(default_factory=dict)
+    """Each site's latest since then."""
     left: dict[str, Leave] = field(default_factory=dict)
     heads: dict[str, str] = field(default_factory=dict)
     ended: str | None = None
@@ -146,9 +148,18 @@ class ConsortiumRules:
     def __init__(self, founding: Founding) -> None:
         self.founding, self.ledger = founding, digest(canonical(founding))
         self.members = {card.name: card for card in founding.members}
-        self.brokers = founding.brokers
+        self.brokers, self.moves = founding.brokers, 0
         self.motions: dict[str, Motion] = {}
         self.proposals: dict[str, Proposal] = {}
+
+    def seated(self, proposal: Proposal) -> set[str]:
+        """The sites that are still in a study, under the keys that it was proposed to."""
+        members = {site for site, card in proposal.cards.items() if self.members.get(site) == card}
+        return set() if proposal.ended else members - proposal.left.keys()
+
+    def lagging(self, proposal: Proposal) -> set[str]:
+        """Those of them that do not have its result yet."""
+        return self.seated(proposal) - proposal.heads.keys()
 
     def is_ripe(self, pending: Sequence[Entry]) -> bool:
         return True
@@ -169,7 +180,8 @@ class ConsortiumRules:
             case Rotate(card, proof):
                 if card.name != author or not card.signed("rotation", self.ledger.encode(), proof):
                     raise Rejected("the new key is not its author's")
-                self._check(Admit(card))
+                if objection := self._objection(Admit(card)):
+                    raise Rejected(objection)
                 self._enact(Admit(card))
             case Propose():
                 self._propose(author, request)
@@ -179,13 +191,14 @@ class ConsortiumRules:
                 self._leave(self._proposal(author, request.proposal), author, request)
             case Finish(_, head):
                 proposal = self._proposal(author, request.proposal)
-                if not proposal.has_begun or author in proposal.heads:
+                if not proposal.has_begun or author not in self.lagging(proposal):
                     raise Rejected("the study is not running at this site")
                 proposal.heads[author] = head
 
     def _count(self, author: str, ballot: Ballot) -> None:
         change = ballot.change
-        self._check(change)
+        if objection := self._objection(change):
+            raise Rejected(objection)
         if change.id not in self.motions:
             if not ballot.in_favour:
                 raise Rejected("there is no such motion")
@@ -200,39 +213,44 @@ class ConsortiumRules:
         elif len(self.members) - ballots.count(False) < needed or not any(ballots):
             del self.motions[change.id]
 
-    def _check(self, change: Change) -> None:
+    def _objection(self, change: Change) -> str | None:
         match change:
             case Admit(card):
                 others = [each for each in self.members.values() if each.name != card.name]
                 if card == self.members.get(card.name):
-                    raise Rejected("it is a member already")
+                    return "it is a member already"
                 if any(clash(card, other) for other in others):
-                    raise Rejected("another member has that name or key")
+                    return "another member has that name or key"
                 if len(others) >= MAX_MEMBERS:
-                    raise Rejected("the consortium is full")
+                    return "the consortium is full"
             case Remove(site) if site not in self.members or len(self.members) == 1:
-                raise Rejected("that site is not a member, or is the last one")
+                return "that site is not a member, or is the last one"
             case Move(brokers) if brokers == self.brokers:
-                raise Rejected("those are the present brokers")
+                return "those are the present brokers"
+        return None
 
     def _enact(self, change: Change) -> None:
         match change:
             case Move(brokers):
-                self.brokers = brokers
+                self.brokers, self.moves = brokers, self.moves + 1
             case Admit(card):
                 self._retire(card.name, "has a new key")
                 self.members[card.name] = card
             case Remove(site):
                 self._retire(site, "is no longer a member")
                 del self.members[site]
+        self.motions = {
+            key: motion
+            for key, motion in self.motions.items()
+            if any(motion.ballots.values()) and not self._objection(motion.change)
+        }
 
     def _retire(self, site: str, why: str) -> None:
         """A key that may be in the wrong hands keeps no vote, and no seat in a study."""
         for motion in self.motions.values():
             motion.ballots.pop(site, None)
-        self.motions = {key: motion for key, motion in self.motions.items() if any(motion.ballots.values())}
         for proposal in self.proposals.values():
-            if site in proposal.cards and not proposal.is_over:
+            if site in self.lagging(proposal) and not proposal.is_over:
                 proposal.ended = f"{site} {why}"
 
     def _propose(self, author: str, body: Propose) -> None:
@@ -247,18 +265,17 @@ class ConsortiumRules:
 
     def _proposal(self, author: str, key: str) -> Proposal:
         proposal = self.proposals.get(key)
-        if proposal is None or author not in proposal.cards:
+        if proposal is None or proposal.cards.get(author) != self.members[author]:
             raise Rejected("its author is in no such study")
         return proposal
 
     def _approve(self, proposal: Proposal, entry: Entry, approval: Approve) -> None:
         author = entry.head.author
-        if proposal.ended or author in proposal.left or author in proposal.heads:
+        if author not in self.lagging(proposal):
             raise Rejected("the study has ended for this site")
         if approval.study != proposal.body.study:
             raise Rejected("it approves another study")
-        if not proposal.has_begun:
-            proposal.signed[author] = entry
+        (proposal.renewed if proposal.has_begun else proposal.signed)[author] = entry
         proposal.approvals[author] = approval
 
     def _leave(self, proposal: Proposal, author: str, leave: Leave) -> None:
@@ -269,7 +286,7 @@ class ConsortiumRules:
         proposal.left[author] = leave
         remaining = len(proposal.cards) - len(proposal.left)
         if leave.how != "withdrew" or not proposal.has_begun or remaining < quorum(len(proposal.cards)):
-            proposal.ended = f"{author} {'stopped it' if leave.how == 'stopped' else leave.how}"
+            proposal.ended = f"{author} {leave.how}"
 
 
 def clash(card: Card, other: Card) -> bool:

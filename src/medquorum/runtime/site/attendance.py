@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from itertools import takewhile
 
 import msgspec
@@ -12,13 +12,15 @@ from medquorum.collective.session import Session
 from medquorum.collective.step import Seat
 from medquorum.data.tables import Table
 from medquorum.errors import InputError, MedquorumError, StudyStopped
-from medquorum.ledger.consortium import Finish, Request
+from medquorum.ledger.consortium import ConsortiumRules, Finish, Proposal, Request
 from medquorum.ledger.history import History
+from medquorum.ledger.messages import Entry
 from medquorum.ledger.replica import first_of
-from medquorum.ledger.study import StudyRules
+from medquorum.ledger.study import Deadline, StudyRules, read_body
 from medquorum.runtime.folder import as_json
-from medquorum.runtime.participant import Diary, Manner, Network, count_restart, release, seated
+from medquorum.runtime.participant import STORE, Diary, Manner, Network, count_restart, release, seated
 from medquorum.runtime.program import run_study
+from medquorum.runtime.site.home import write_whole
 from medquorum.runtime.site.proposals import Case, Consent, Finished, today
 from medquorum.runtime.site.status import StudyStatus, present
 from medquorum.runtime.threads import in_thread
@@ -33,24 +35,20 @@ logger = logging.getLogger(__name__)
 
 class Attendance:
     def __init__(
-        self,
-        case: Case,
-        network: Network,
-        submit: Callable[[Request], None],
-        is_member: Callable[[str], bool],
+        self, case: Case, consortium: ConsortiumRules, network: Network, submit: Callable[[Request], None]
     ) -> None:
-        self.case, self._network, self._submit, self._is_member = case, network, submit, is_member
+        self.case, self._consortium, self._network, self._submit = case, consortium, network, submit
         self.status = StudyStatus()
 
     async def run(self) -> None:
-        """Until cancelled. What the operator can mend, such as a full disk, is tried again."""
+        """Until cancelled. Whatever goes wrong is tried again, and touches no other study."""
         while True:
             try:
                 table = None if self.case.is_finished else await asyncio.to_thread(self._approved_data)
-                self.status.problem = None
+                self.status.problem = self.status.paused_at = None
                 await self._attend(table)
-            except (InputError, OSError, sqlite3.Error) as error:
-                self._report(str(error))
+            except Exception as error:
+                self._report(self.case.home.explain(error))
             await asyncio.sleep(RETRY)
 
     def _report(self, problem: str) -> None:
@@ -61,10 +59,10 @@ class Attendance:
     def _valid_consent(self) -> Consent:
         case, consent = self.case, self.case.consent
         approvals = dict(case.proposal.approvals)
-        if consent is None or consent.approval != approvals.get(case.identity.name):
+        if consent is None or consent.approval.data != approvals[case.identity.name].data:
             raise InputError("this site's approval is not on the ledger yet.")
-        for site, approval in approvals.items():
-            if approval.expires < today() and site not in case.proposal.left:
+        for site, approval in [*approvals.items(), (case.identity.name, consent.approval)]:
+            if approval.expires < today() and site in self._consortium.lagging(case.proposal):
                 raise InputError(
                     f"the approval of {site} expired on {approval.expires}. "
                     f"That site can renew it with `medquorum study approve {case.short}`."
@@ -73,22 +71,32 @@ class Attendance:
 
     def _approved_data(self) -> Table:
         consent = self._valid_consent()
-        table, data = self.case.read_data(consent.dataset)
+        usable, data = self.case.read_data(consent.dataset)
         if data != consent.approval.data:
+            began = (self.case.folder / STORE).exists()
+            other_way = f"run `medquorum study {'withdraw' if began else 'approve'} {self.case.short}`"
             raise InputError(
                 f'the data set "{consent.dataset}" or its opt-out list has changed since the approval. '
-                f"Put the approved file back, or run `medquorum study approve {self.case.short}` again."
+                f"Put the approved file back, or {other_way}."
             )
-        return table
+        return usable.table
 
     async def _attend(self, table: Table | None) -> None:
         case, options = self.case, self.case.study.aggregation
-        manner = Manner(deadline=options.deadline, admits=self._is_member)
+        manner = Manner(
+            deadline=options.deadline, admits=lambda site: site in self._consortium.seated(case.proposal)
+        )
         masked = options.protection == "masked"
         async with seated(
             case.folder, case.identity, case.charter, case.secret, self._network, manner, masked=masked
         ) as seat:
-            await first_of(seat.board.replica.run(), self._work(seat, table))
+            replica = seat.board.replica
+            try:
+                await first_of(replica.run(), self._work(seat, table))
+            finally:
+                if not self._consortium.lagging(case.proposal):  # Brokers have room for only so many logs.
+                    for epoch in range(max(replica.follower.epoch - 1, 0), replica.follower.epoch + 1):
+                        await replica.link.drop_log(epoch)
 
     async def _work(self, seat: Seat, table: Table | None) -> None:
         case = self.case
@@ -99,23 +107,20 @@ class Attendance:
                 self._submit(Finish(case.proposal.id, finished.head))
             self.status.line, self.status.waiting = "finished", None
         except StudyStopped as stop:
-            self._report(str(stop.__cause__ or stop))
+            self._report(str(stop))
             await asyncio.sleep(_GRACE)
             self._submit(case.leaving("failed", str(stop)))
         await asyncio.Future()
 
     async def _take_part(self, seat: Seat, table: Table) -> Finished:
         case, study, restarts = self.case, self.case.study, count_restart(seat)
-        signed = [
-            {"entry": e.head, "signature": e.signature} for _, e in sorted(case.proposal.signed.items())
-        ]
 
         async def program() -> tuple[dict[str, bytes], list[str]]:
             diary = Diary(study, self._progress)
             session = Session(seat, study.aggregation, consent=self._ask_operator, watch=diary)
             outcome = await run_study(session, study, table)
-            extra = {APPROVALS_FILE: as_json(msgspec.to_builtins(signed, order="sorted"))}
             results = diary.complete(outcome.results)
+            extra = {APPROVALS_FILE: await _approvals(session, case.proposal)}
             return await release(session, case.charter, outcome, results, restarts, extra), outcome.local
 
         try:
@@ -123,13 +128,11 @@ class Attendance:
         except (StudyStopped, OSError, sqlite3.Error):
             raise
         except Exception as error:
-            # Its message may quote a patient's value, so the other sites get only these words.
-            cause = (
-                "its data does not fit the study"
-                if isinstance(error, MedquorumError)
-                else "an internal error"
-            )
-            raise StudyStopped(f"{cause}. That site's `medquorum study show` says more.") from error
+            # Its message may quote a patient's value, so the other sites and the log get only these words.
+            known = isinstance(error, MedquorumError)
+            write_whole(case.failure_file, str(error) if known else case.home.explain(error))
+            cause = "its data does not fit the study" if known else "an internal error"
+            raise StudyStopped(f"{cause}. That site's `medquorum study show` says more.") from None
         return Finished(_last_block(seat), files, local)
 
     def _progress(self, line: str) -> None:
@@ -145,17 +148,45 @@ class Attendance:
 
     async def _watch(self, seat: Seat) -> Finished:
         """Say whom the study waits for, and stop when its approval lapses or it can never go on."""
-        rules, follower, left = seat.board.rules, seat.board.replica.follower, self.case.proposal.left
+        follower, left = seat.board.replica.follower, self.case.proposal.left
         still, height = 0, -1
         while True:
             await asyncio.sleep(_LOOK)
             self._valid_consent()
             still, height = still + 1 if follower.history.height == height else 0, follower.history.height
             self.status.waiting = _waiting(seat) if still * _LOOK >= 2 else None
-            for terms, phase in rules.phases.items():
-                able = (rules.members.keys() - left.keys() | phase.spoke.keys()) - set(terms.excused)
-                if self.case.identity.name in phase.spoke and len(able) < terms.need:
-                    raise StudyStopped(f"the study cannot go on without {', '.join(left)}.")
+            if left:
+                _go_on_without(seat, left.keys())
+
+
+def _go_on_without(seat: Seat, left: Set[str]) -> None:
+    """Sites that have withdrawn will never speak, so there is no point in waiting out the deadline."""
+    rules = seat.board.rules
+    for terms, phase in rules.phases.items():
+        said = read_body(phase.spoke[seat.me].text) if seat.me in phase.spoke else None
+        if said is None or phase.closed:
+            continue
+        silent = rules.members.keys() - phase.spoke.keys()
+        if len(rules.members.keys() - (silent & left) - set(terms.excused)) < terms.need:
+            raise StudyStopped(f"the study cannot go on without {', '.join(left)}.")
+        if silent <= left | rules.absent and seat.me not in phase.late:
+            late = Deadline(said.step, said.round, terms)
+            seat.board.replica.follower.submit(f"{said.step} {terms.phase} late", late)
+
+
+async def _approvals(session: Session, proposal: Proposal) -> bytes:
+    """Each site's last. Sites read the consortium's ledger at their own pace, so each brings its own."""
+    entries = dict(proposal.signed)
+    mine = [proposal.renewed[session.name]] if session.name in proposal.renewed else []
+    for site, renewed in (await session.gather(mine, list[Entry], "renewed approvals")).items():
+        for entry in renewed:
+            is_approval = (
+                entry.head.body.get("kind") == "approve" and entry.head.body.get("proposal") == proposal.id
+            )
+            if is_approval and proposal.cards[site].signed("entry", entry.text, entry.signature):
+                entries[site] = entry
+    signed = [{"entry": entry.head, "signature": entry.signature} for _, entry in sorted(entries.items())]
+    return as_json(msgspec.to_builtins(signed, order="sorted"))
 
 
 def _last_block(seat: Seat) -> str:

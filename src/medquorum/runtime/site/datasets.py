@@ -2,15 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from medquorum.data.cells import Cells
+from medquorum.data.options import DataOptions, fold
 from medquorum.data.tables import Table, read_table
 from medquorum.errors import InputError
 from medquorum.runtime.site.home import Home, read_json, write_whole
+
+_ROUNDED = re.compile(r"\d([.,]\d+)?e\+\d+")  # What a spreadsheet makes of a long number.
+_PARTS = re.compile(r"[^\s,;|]+"), re.compile(r"[^\W_]+"), re.compile(r"\d+")
 
 
 class Dataset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -18,7 +22,14 @@ class Dataset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     opt_out: str | None = None
     """A table of the patients whose rows no study may use."""
     patient: str | None = None
-    """The column that names a patient, in both."""
+    """The column that names a patient, here and in that table."""
+
+
+class Usable(NamedTuple):
+    table: Table
+    opted_out: int = 0
+    """How many more rows there are."""
+    warnings: tuple[str, ...] = ()
 
 
 class _Registry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,15 +41,12 @@ def registered(home: Home) -> dict[str, Dataset]:
     return (read_json(home.datasets_file, _Registry) or _Registry()).datasets
 
 
-def describe(path: Path, opt_out: Path | None, patient: str | None) -> tuple[Dataset, int, int]:
-    """A data set that can be read, with how many of its rows are in and how many opted out."""
-    if (opt_out is None) != (patient is None):
-        raise InputError(
-            "--opt-out and --patient go together.\nName the list, and the column that it matches."
-        )
+def describe(path: Path, opt_out: Path | None, patient: str | None) -> tuple[Dataset, Usable]:
+    """A data set that can be read."""
+    if opt_out and not patient:
+        raise InputError("--opt-out needs --patient.\nName the column that both files have.")
     dataset = Dataset(str(path.absolute()), str(opt_out.absolute()) if opt_out else None, patient)
-    table, opted_out = read(dataset)
-    return dataset, len(table), opted_out
+    return dataset, read(dataset)
 
 
 def register(home: Home, name: str, dataset: Dataset) -> None:
@@ -64,21 +72,57 @@ def find(home: Home, name: str) -> Dataset:
     return known[name]
 
 
-def read(dataset: Dataset) -> tuple[Table, int]:
-    """The rows that studies may use, and how many more belong to patients who opted out."""
+def read(dataset: Dataset) -> Usable:
+    """The rows that studies may use."""
     table = read_table(dataset.path)
-    if dataset.opt_out is None or dataset.patient is None:
-        return table, 0
-    why, fix = "the opt-out list is matched on", "Put that name in its header row"
-    listed = read_table(dataset.opt_out).column(dataset.patient, why, fix)
+    if dataset.patient is None:
+        return Usable(table)
+    why, fix = "is registered as naming the patient", "Put that name in its header row"
     own = table.column(dataset.patient, why, fix)
+    if dataset.opt_out is None:
+        return Usable(table)
     table.refuse(own, ~own.present, "names no patient, so the opt-out list cannot be applied.\nFill it in.")
-    refusing = set().union(*_spellings(listed))
-    out = np.array([not refusing.isdisjoint(each) for each in _spellings(own)], dtype=bool)[own.codes]
-    return table.where(~out), int(out.sum())
+    listing = read_table(dataset.opt_out)
+    listed = listing.column(dataset.patient, why, fix)
+    patients, entries = _spellings(table, own), _spellings(listing, listed)
+    known = set().union(*patients)
+    unclear = [
+        known.isdisjoint(entry) and not known.isdisjoint(_parts(text))
+        for entry, text in zip(entries, listed.texts, strict=True)
+    ]
+    listing.refuse(
+        listed,
+        np.array(unclear, dtype=bool)[listed.codes],
+        f"is no patient of {table.name}, but a part of it is.\nPut one on each line, spelled as there.",
+    )
+    refusing = set().union(*entries)
+    out = np.array([not refusing.isdisjoint(each) for each in patients], dtype=bool)[own.codes]
+    warning = f"Nobody on {listing.name} is in {table.name}. Check that both use the same identifiers."
+    return Usable(table.where(~out), int(out.sum()), (warning,) if refusing and not out.any() else ())
 
 
-def _spellings(cells: Cells) -> list[set[str]]:
+def _plain(text: str) -> str:
     """Lists and exports differ in case, spacing, dashes and leading zeros. In doubt, a row stays out."""
-    pairs = zip(cells.texts.to_list(), cells.keys, strict=True)
-    return [{re.sub(r"[\W_]", "", text.casefold()).lstrip("0") for text in pair} for pair in pairs]
+    return re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"[\W_]", "", text.casefold()))
+
+
+def _parts(text: str) -> set[str]:
+    return {_plain(part) for pattern in _PARTS for part in pattern.findall(text)}
+
+
+def _spellings(table: Table, cells: Cells) -> list[set[str]]:
+    texts = cells.texts.to_list()
+    rounded = np.array([bool(_ROUNDED.fullmatch(text.lower())) for text in texts], dtype=bool)
+    table.refuse(
+        cells, rounded[cells.codes], "was rounded by a spreadsheet.\nExport that column again, as text."
+    )
+    return [{_plain(text), _plain(key)} - {""} for text, key in zip(texts, cells.keys, strict=True)]
+
+
+def miscounts_patients(dataset: Dataset, table: Table, options: DataOptions) -> bool:
+    """Whether a study would take one patient's rows for several patients, and so get round `min_cell`."""
+    if dataset.patient is None:
+        return False
+    key = fold(dataset.patient)
+    studied = {fold(old): fold(new) for old, new in options.rename.items()}.get(key, key)
+    return studied != fold(options.patient or "") and len(np.unique(table.columns[key].ranks())) < len(table)

@@ -1,7 +1,8 @@
 """A command reads the site's copy of the consortium's ledger, and leaves requests for the service."""
 
+import sqlite3
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Literal, TypeVar
 
@@ -11,11 +12,13 @@ from medquorum.crypto.keys import Card, Identity
 from medquorum.errors import InputError, MedquorumError
 from medquorum.ledger.consortium import ConsortiumRules, Founding, Request
 from medquorum.ledger.history import History, Rejected
-from medquorum.ledger.messages import Entry, canonical
+from medquorum.ledger.messages import Count, Entry, canonical
 from medquorum.ledger.store import Store
 from medquorum.runtime.site.home import Home, read_json, write_whole
 
 T = TypeVar("T")
+LONG_ID = 20
+"""So many digits of an id that nobody can make up another request with the same."""
 PATIENCE = 20.0
 """Seconds that a command waits for its request to be final."""
 
@@ -26,9 +29,12 @@ class Invitation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     founding: Founding
     brokers: str
     """Where the brokers were when it was written."""
-    height: int
-    """The ledger's height at that time. From there on, the ledger says where they are."""
+    moves: Count
+    """How often they had moved by then. A ledger that has seen as many moves says where they are."""
     format: Literal[1] = 1
+
+    def brokers_by(self, rules: ConsortiumRules) -> str:
+        return rules.brokers if rules.moves >= self.moves else self.brokers
 
 
 class Desk:
@@ -48,17 +54,19 @@ class Desk:
         self.refresh()
 
     def refresh(self) -> None:
-        with closing(Store(self.home.ledger_file)) as store:
-            for final in store.finals(self.history.height):
-                for entry, reason in zip(final.block.entries, self.history.extend(final.block), strict=True):
-                    if entry.head.author == self.name:
-                        self._rejections[canonical(entry.head.body)] = reason
+        try:
+            with closing(Store(self.home.ledger_file)) as store:
+                finals = list(store.finals(self.history.height))
+        except sqlite3.Error as error:
+            raise InputError(self.home.explain(error)) from None
+        for final in finals:
+            for entry, reason in zip(final.block.entries, self.history.extend(final.block), strict=True):
+                if entry.head.author == self.name:
+                    self._rejections[canonical(entry.head.body)] = reason
 
     @property
     def brokers(self) -> str:
-        return (
-            self.rules.brokers if self.history.height >= self.invitation.height else self.invitation.brokers
-        )
+        return self.invitation.brokers_by(self.rules)
 
     def holder_of(self, card: Card | None) -> Identity | None:
         return next((identity for identity in self.identities if identity.card == card), None)
@@ -99,9 +107,11 @@ class Desk:
         return True
 
 
-def one_of(matches: Iterable[T], typed: str, what: str, listing: str) -> T:
-    found = list(matches)
-    if len(found) != 1:
-        fault = f'"{typed}" fits more than one {what}' if found else f'there is no {what} "{typed}"'
-        raise InputError(f"{fault}.\nGive its id, as `medquorum {listing}` shows it.")
-    return found[0]
+def one_of(matches: Mapping[str, T], typed: str, what: str, listing: str) -> T:
+    """`matches` are by id."""
+    if not matches:
+        raise InputError(f'there is no {what} "{typed}".\nGive its id, as `medquorum {listing}` shows it.')
+    if len(matches) > 1:
+        ids = ", ".join(key[:LONG_ID] for key in matches)
+        raise InputError(f'"{typed}" fits more than one {what}.\nGive its id, one of {ids}.')
+    return next(iter(matches.values()))

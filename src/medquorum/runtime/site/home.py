@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -47,7 +48,7 @@ def write_whole(path: Path, content: bytes | object, *, durable: bool = True) ->
 def read_json(path: Path, kind: type[T], fix: str = "Restore it from a backup") -> T | None:
     """None if there is no such file."""
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
     except FileNotFoundError:
         return None
     except (ValueError, RecursionError) as error:
@@ -107,6 +108,14 @@ class Home:
         except Timeout:
             return True
 
+    def explain(self, error: Exception) -> str:
+        """A fault's place and fix, where its own words have neither."""
+        if isinstance(error, InputError):
+            return str(error)
+        if isinstance(error, OSError | sqlite3.Error):
+            return f"{self.folder} cannot be used ({error}).\nCheck its disk for free space, and its owner."
+        return f"medquorum failed in a way that it should not ({error!r}).\nReport it, with the log."
+
     def claim(self) -> None:
         """Make the folder of a new site."""
         if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
@@ -123,8 +132,14 @@ class Home:
             raise InputError(
                 f"{self.folder} holds no site.\nMake one with `medquorum site init`, or give its --home."
             )
-        if os.name == "posix" and self.key_file.stat().st_mode & 0o077:
+        stat = self.key_file.stat()
+        if os.name == "posix" and stat.st_mode & 0o077:
             raise InputError(f"{self.key_file} can be read by other users.\nRun chmod 600 on it.")
+        if os.name == "posix" and stat.st_uid != os.geteuid():
+            raise InputError(
+                f"{self.folder} belongs to another user, whose service could not read what this writes.\n"
+                "Run the command as that user, with sudo -u."
+            )
         return keys
 
     def identities(self) -> list[Identity]:

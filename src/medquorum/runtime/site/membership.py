@@ -1,6 +1,7 @@
 """Making a site, founding and joining a consortium, and changing its members and keys."""
 
 import secrets
+import shutil
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
@@ -12,7 +13,7 @@ from medquorum.errors import InputError
 from medquorum.ledger.consortium import MAX_MEMBERS, Admit, Change, Founding, Move, Remove, Rotate, clash
 from medquorum.runtime.folder import as_json
 from medquorum.runtime.names import tidy_names
-from medquorum.runtime.new_files import write_new
+from medquorum.runtime.new_files import refuse_existing, write_new
 from medquorum.runtime.site import settings
 from medquorum.runtime.site.desk import Desk, Invitation
 from medquorum.runtime.site.home import Home, Keys, read_json, write_whole
@@ -50,8 +51,9 @@ def found(home: Home, name: str, cards: Sequence[Card], brokers: Brokers, out: P
         raise InputError(
             f"a consortium has at most {MAX_MEMBERS} members, and a name of 1 to 200 characters."
         )
+    refuse_existing(out)
     founding = Founding(name, tuple(members), brokers_as_text(brokers), secrets.token_hex(32))
-    _refuse_second(home, founding)
+    _leave_other(home, founding)
     write_new(out, as_json(Invitation(founding, founding.brokers, 0)))
     return join(home, out)
 
@@ -65,32 +67,46 @@ def join(home: Home, path: Path) -> Desk:
     if invitation is None:
         raise InputError(f"{path} does not exist.\nAsk a member for an invitation.")
     brokers_from_text(invitation.brokers)
-    _refuse_second(home, invitation.founding)
+    _leave_other(home, invitation.founding)
     write_whole(home.invitation_file, invitation)
     return Desk(home)
 
 
-def _refuse_second(home: Home, founding: Founding) -> None:
+def _leave_other(home: Home, founding: Founding) -> None:
+    """A founding that went wrong can be made again, until something is on its ledger."""
     joined = read_json(home.invitation_file, Invitation)
-    if joined and joined.founding != founding:
+    if joined is None or joined.founding == founding:
+        return
+    if Desk(home).history.height:
         raise InputError(
             f"this site is in {joined.founding.name} already.\nEach consortium takes another --home."
         )
+    if home.is_serving:
+        raise InputError(f"this site's service is running for {joined.founding.name}.\nStop it first.")
+    shutil.rmtree(home.requests, ignore_errors=True)
+    home.ledger_file.unlink()
+    home.invitation_file.unlink()
 
 
 def write_invitation(desk: Desk, out: Path) -> None:
-    height = max(desk.history.height, desk.invitation.height)
-    write_new(out, as_json(Invitation(desk.rules.founding, desk.brokers, height)))
+    moves = max(desk.rules.moves, desk.invitation.moves)
+    write_new(out, as_json(Invitation(desk.rules.founding, desk.brokers, moves)))
+
+
+def dial_ahead(desk: Desk, move: Move) -> None:
+    """Use the new brokers before the vote for them has passed, since the old ones cannot carry it."""
+    moves = desk.rules.moves + (move.brokers != desk.rules.brokers)
+    write_whole(desk.home.invitation_file, Invitation(desk.rules.founding, move.brokers, moves))
 
 
 def new_key(desk: Desk) -> Rotate:
     """The key is on disk before the ledger hears of it, and the old one is used until the change is final."""
     keys = desk.home.keys()
     for proposal in desk.rules.proposals.values():
-        if desk.name in proposal.cards and not proposal.is_over:
+        if desk.name in desk.rules.lagging(proposal) & proposal.approvals.keys() and not proposal.is_over:
             raise InputError(
                 f"a new key would end study {proposal.id[:8]}, which is not finished.\n"
-                "Wait for it, or decline or withdraw from it first."
+                "Wait for it, or withdraw from it first."
             )
     if desk.member.secret == keys.secrets[-1]:
         keys = Keys(keys.name, [*keys.secrets, secrets.token_bytes(32)])
@@ -103,7 +119,7 @@ def in_words(change: Change, desk: Desk) -> str:
     match change:
         case Admit(card):
             verb = "replace the key of" if card.name in desk.rules.members else "admit"
-            return f"{verb} {card.name}, fingerprint {card.fingerprint}"
+            return f"{verb} {card.name!r}, fingerprint {card.fingerprint}"
         case Remove(site):
             return f"remove {site}"
         case Move(brokers):

@@ -17,9 +17,8 @@ from medquorum.collective.roster import Roster
 from medquorum.crypto.keys import Identity
 from medquorum.crypto.sealing import derive, digest, seal, unseal
 from medquorum.data.findings import inspect
-from medquorum.data.tables import Table
 from medquorum.errors import InputError
-from medquorum.ledger.consortium import Approve, Leave, Proposal, Propose
+from medquorum.ledger.consortium import Approve, Leave, Proposal, Propose, Words
 from medquorum.ledger.store import Store
 from medquorum.ledger.study import Charter
 from medquorum.runtime import folder
@@ -40,8 +39,8 @@ class Brief(msgspec.Struct, frozen=True):
     """What a proposal tells its participants, and nobody else."""
 
     study: bytes
-    dataset: str
-    purpose: str
+    dataset: Words
+    purpose: Words
 
 
 class Consent(msgspec.Struct, frozen=True):
@@ -129,6 +128,11 @@ class Case:
     def finish(self, finished: Finished) -> None:
         write_whole(self.folder / "finished.json", finished)
 
+    @property
+    def failure_file(self) -> Path:
+        """Why the study failed here. It may quote this site's data."""
+        return self.folder / "failure.json"
+
     def go_ahead(self, step: int) -> Path:
         """The file by which the operator agrees to go on after a pause."""
         return self.folder / f"resume-{step}"
@@ -137,15 +141,21 @@ class Case:
         roster = Roster(tuple(self.proposal.cards), self.study.aggregation.protection == "masked")
         return list(read_settings(self.home).policy.objections(self.study, roster.least, dataset))
 
-    def read_data(self, dataset: str) -> tuple[Table, str]:
+    def read_data(self, name: str) -> tuple[datasets.Usable, str]:
         """The rows that the study may use, if the policy lets it, and their salted hash."""
-        if objections := self.objections(dataset):
+        if objections := self.objections(name):
             raise InputError(
                 f"this site's policy refuses study {self.short}: {'; '.join(objections)}.\n"
                 f"Decline the study, or change {self.home.settings_file}."
             )
-        table, _ = datasets.read(datasets.find(self.home, dataset))
-        return table, digest(table.digest(), derive("data salt", self.identity.secret, self.secret))
+        dataset = datasets.find(self.home, name)
+        usable = datasets.read(dataset)
+        if datasets.miscounts_patients(dataset, usable.table, self.study.data):
+            raise InputError(
+                f'patients have several rows in "{name}", and study {self.short} would count each row '
+                f'towards min_cell.\nDecline it, and ask for a study with patient = "{dataset.patient}".'
+            )
+        return usable, digest(usable.table.digest(), derive("data salt", self.identity.secret, self.secret))
 
     def leaving(self, how: Literal["declined", "withdrew", "stopped", "failed"], reason: str) -> Leave:
         sealed = seal(StudyKeys.of(self.secret).channel, reason[:1500].encode(errors="replace"), b"reason")
@@ -174,14 +184,17 @@ def name_of(case: Case) -> str:
         return "(cannot run on this release)"
 
 
-def find(desk: Desk, typed: str) -> Case:
-    """By the start of its id or by its name. Of several with one name, the unfinished one is meant."""
+def find(desk: Desk, typed: str, *, exactly: bool = False) -> Case:
+    """By the start of its id or by its name. Of several with one name, the unfinished one is meant.
+
+    An approver must name it `exactly`: the study that was read may since have given way to a namesake.
+    """
     known = list(cases(desk))
     by_id = [case for case in known if len(typed) >= 4 and case.proposal.id.startswith(typed.lower())]
     named = [case for case in known if name_of(case) == typed]
-    return one_of(
-        by_id or [c for c in named if not c.proposal.is_over] or named, typed, "study", "study list"
-    )
+    unfinished = [case for case in named if not case.proposal.is_over]
+    matches = by_id + named if exactly else by_id or unfinished or named
+    return one_of({case.proposal.id: case for case in matches}, typed, "study", "study list")
 
 
 def proposing(desk: Desk, source: StudySource, dataset: str, purpose: str, sites: Collection[str]) -> Propose:
@@ -206,7 +219,11 @@ def approve(
     """Whether the approval is final yet, and what a dry run on the data warns of."""
     if expires < today():
         raise InputError(f"an approval that expires on {expires} has expired already.\nGive a later day.")
-    table, data = case.read_data(dataset)
+    approval = Approve(
+        case.proposal.id, case.proposal.body.study, "0" * 64, approver, purpose, ethics, expires
+    )
+    desk.check(approval)
+    usable, data = case.read_data(dataset)
     earlier = case.proposal.approvals.get(desk.name)
     restored = earlier is not None and case.proposal.has_begun and case.consent is None
     if earlier and earlier.data != data and (restored or (case.folder / STORE).exists()):
@@ -214,13 +231,12 @@ def approve(
             f'study {case.short} began on other data than "{dataset}" holds now, and cannot change to it.\n'
             "Put the earlier file back, or withdraw and propose the study again."
         )
-    found = inspect(table, case.study.data, case.study.model.outcome)
+    found = inspect(usable.table, case.study.data, case.study.model.outcome)
     if found.problems:
         raise InputError("\n".join(found.problems))
-    approval = Approve(case.proposal.id, case.proposal.body.study, data, approver, purpose, ethics, expires)
-    desk.check(approval)
+    approval = msgspec.structs.replace(approval, data=data)
     write_whole(case.folder / "consent.json", Consent(dataset, approval))
-    return desk.send(approval), found.warnings
+    return desk.send(approval), [*usable.warnings, *found.warnings]
 
 
 def leave(desk: Desk, case: Case, how: Literal["declined", "withdrew", "stopped"], reason: str) -> bool:
@@ -263,4 +279,6 @@ def purge(case: Case, *, unexported: bool) -> None:
         )
     if case.folder.exists():
         # The service lets go of a study whose folder is gone, and writes nothing under the new name.
-        shutil.rmtree(case.folder.rename(case.folder.with_suffix(f".{secrets.token_hex(4)}")))
+        case.folder.rename(case.folder.with_suffix(f".{secrets.token_hex(4)}"))
+    for renamed in case.folder.parent.glob(f"{proposal.id}.*"):
+        shutil.rmtree(renamed)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sqlite3
 from contextlib import closing, suppress
 
 import msgspec
@@ -39,8 +38,10 @@ async def serve(home: Home) -> None:
         while True:
             try:
                 await _connect(Desk(home))
-            except (InputError, OSError, sqlite3.Error) as error:
-                logger.warning("%s Trying again in %d seconds.", error, RETRY)
+            except Exception as error:
+                logger.warning("%s Trying again in %d seconds.", home.explain(error), RETRY)
+                with suppress(OSError):
+                    write_whole(home.status_file, Status(problems=[home.explain(error)]), durable=False)
                 await asyncio.sleep(RETRY)
 
 
@@ -74,11 +75,10 @@ class _Service:
     def __init__(self, desk: Desk, network: Network, replica: Replica, rules: ConsortiumRules) -> None:
         self._desk, self._home, self._network = desk, desk.home, network
         self.replica, self._rules, self._follower = replica, rules, replica.follower
-        self.tasks: dict[str, tuple[Attendance, asyncio.Task[None]]] = {}
+        self.tasks: dict[str, asyncio.Task[None]] = {}
         self._status, self._written, self._refused = Status(), b"", 0.0
 
     async def look_after(self) -> None:
-        self._sign_again()
         while not self._is_outdated():
             self._take_requests()
             await self._attend()
@@ -91,25 +91,16 @@ class _Service:
 
     def _is_outdated(self) -> bool:
         desk, card = self._desk, self._rules.members.get(self._desk.name)
-        caught_up = self._follower.history.height >= desk.invitation.height
         refused = (
             any(problem.cause == "login" for problem in self._network.problems) and not self._network.url
         )
         self._refused = self._refused + _LOOK if refused else 0
         return (
-            (caught_up and self._rules.brokers != desk.brokers)
+            desk.invitation.brokers_by(self._rules) != desk.brokers
             or (card != self.replica.identity.card and card in [i.card for i in self._home.identities()])
             or (self._refused > RETRY and len(self._home.keys().secrets) > 1)
             or read_json(self._home.invitation_file, Invitation) != desk.invitation
         )
-
-    def _sign_again(self) -> None:
-        """What was signed with a key that has since been replaced would never be taken."""
-        outbox = self._follower.outbox.entries
-        for key, entry in list(outbox.items()):
-            if self._follower.voter.is_member and not self._follower.history.is_authentic(entry):
-                del outbox[key]
-                self._follower.submit(key, entry.head.body)
 
     def _submit(self, request: Request) -> None:
         self._follower.submit(request.id, request)
@@ -118,16 +109,17 @@ class _Service:
         for path in sorted(self._home.requests.glob("*.json")) if self._follower.voter.is_member else ():
             request: Request | None = read_json(path, Request, "Delete it")  # type: ignore[arg-type]
             if request:
-                self._submit(request)
+                self._follower.submit(path.name, request)
             path.unlink()
 
     def _is_due(self, proposal: Proposal) -> bool:
         """A finished study is served until every site that is still in it has its result."""
-        if not proposal.has_begun or proposal.ended or self._desk.name in proposal.left:
-            return False
-        lagging = (proposal.cards.keys() & self._rules.members.keys()) - proposal.heads.keys()
-        consented = (self._home.study(proposal.id) / "consent.json").is_file
-        return bool(lagging - proposal.left.keys()) and self._follower.voter.is_member and consented()
+        return (
+            proposal.has_begun
+            and self._desk.name in self._rules.seated(proposal)
+            and bool(self._rules.lagging(proposal))
+            and (self._home.study(proposal.id) / "consent.json").is_file()
+        )
 
     async def _attend(self) -> None:
         due = {key for key, proposal in self._rules.proposals.items() if self._is_due(proposal)}
@@ -136,20 +128,19 @@ class _Service:
             case = Case.open(
                 self._home, self._desk.identities, self._rules.ledger, self._rules.proposals[key]
             )
-            attendance = Attendance(
-                case, self._network, self._submit, lambda site: site in self._rules.members
-            )
+            attendance = Attendance(case, self._rules, self._network, self._submit)
             self._status.studies[key] = attendance.status
-            self.tasks[key] = attendance, asyncio.create_task(attendance.run())
-        for _, task in self.tasks.values():
-            if task.done():
-                task.result()
+            self.tasks[key] = asyncio.create_task(attendance.run())
 
     async def let_go(self, keys: set[str]) -> None:
-        tasks = [self.tasks.pop(key)[1] for key in keys]
+        tasks = [self.tasks[key] for key in keys]
         for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+            if not task.cancelling():  # A second time would cut short its wait for the program's thread.
+                task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
+        for key in keys:
+            del self.tasks[key], self._status.studies[key]
 
     def _write_status(self) -> None:
         status, network = self._status, self._network

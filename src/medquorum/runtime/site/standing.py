@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from medquorum.runtime.site.home import read_json
 from medquorum.runtime.site.proposals import Case
 from medquorum.runtime.site.status import StudyStatus, read_status
 
@@ -16,13 +17,17 @@ class Standing:
 def standing(case: Case) -> Standing:
     proposal, me, service = case.proposal, case.identity.name, read_status(case.home)
     status = (service and service.studies.get(proposal.id)) or StudyStatus()
-    problem = (status.problem or "").replace("\n", " ")
+    problem = (status.problem or " ".join(service.problems if service else ())).replace("\n", " ")
     if case.is_finished:
         return Standing("finished", is_over=True)
     if proposal.ended or me in proposal.left:
-        reasons = " ".join(case.reasons()).replace("\n", " ") or proposal.ended
-        here = f" Here: {problem}" if problem and problem not in str(reasons) else ""
-        return Standing(f"ended{'' if proposal.ended else ' for this site'}. {reasons}{here}", is_over=True)
+        reasons = list(case.reasons())
+        if proposal.ended and not any(reason.startswith(proposal.ended) for reason in reasons):
+            reasons.append(proposal.ended)
+        if failure := read_json(case.failure_file, str, "Delete it"):
+            reasons.append(f"Here: {failure}")
+        why = " ".join(reason.rstrip(".") + "." for reason in reasons).replace("\n", " ")
+        return Standing(f"ended{'' if proposal.ended else ' for this site'}. {why}", is_over=True)
     if proposal.head and case.consent is None:
         return Standing("finished, and this site holds no copy", is_over=True)
     if not proposal.has_begun:
