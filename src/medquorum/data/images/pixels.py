@@ -1,7 +1,9 @@
 """The agreed way from an input to a network's array. It is saved with the model."""
 
+import math
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -10,6 +12,8 @@ from numpy.typing import NDArray
 from medquorum.data.images.scan import Raw, Unusable
 from medquorum.data.options import Window
 
+T = TypeVar("T")
+JITTER = 0.001  # seconds; some containers round times to this
 LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)  # ITU-R BT.601
 STRETCHED = (0.5, 99.5)  # percentiles
 
@@ -25,6 +29,8 @@ class Pixels(msgspec.Struct, frozen=True):
     """Whether values stay in their own unit. If not, black is 0 and white is 1."""
     masks: int = 0
     """How many classes a segmentation has, the background included."""
+    axial: bool = False
+    """Whether a DICOM series is turned as NIfTI volumes are. If not, its slices stay as they were taken."""
     foreground: tuple[int, ...] = ()
     """The values of a mask that make up class 1, if the study lists them."""
     mean: tuple[float, ...] = ()
@@ -39,12 +45,23 @@ class Pixels(msgspec.Struct, frozen=True):
     def whole(self) -> bool:
         return len(self.size) == 3
 
+    def at_rate(self, frames: Iterable[tuple[float, T]]) -> Iterator[T]:
+        """Of a film's frames with their times, the first from each tick on, up to `max_frames`."""
+        start, tick, taken = None, 0, 0
+        for time, frame in frames:
+            start = time if start is None else start
+            if (now := math.floor((time - start + JITTER) * self.frame_rate)) >= tick:
+                yield frame
+                tick, taken = now + 1, taken + 1
+                if taken == self.max_frames:
+                    return
+
     def samples(self, raw: Raw) -> NDArray[Any]:
         """An array of `shape` for each frame or slice, or one for a whole volume. Bytes stand for 0 to 1."""
-        values = _resized(self._in_channels(self._windowed(raw)), self.size[-2:])
+        values = resized(self._in_channels(self._windowed(raw)), self.size[-2:])
         if not self.whole:
             return values.transpose(0, 3, 1, 2)
-        deep = _resized(values.reshape(1, len(values), -1, 1), (self.size[0], values[0].size))
+        deep = resized(values.reshape(1, len(values), -1, 1), (self.size[0], values[0].size))
         return deep.reshape(1, *self.size, self.channels).transpose(0, 4, 1, 2, 3)
 
     def classes(self, raw: Raw) -> NDArray[np.uint8]:
@@ -67,25 +84,18 @@ class Pixels(msgspec.Struct, frozen=True):
 
     def _windowed(self, raw: Raw) -> NDArray[Any]:
         values, shown = raw.values, raw.shown
-        if values.dtype == np.uint8 and shown == (0, 255) and self.window != "each" and not raw.inverted:
-            return values
-        values = values.astype(np.float32)
-        if not np.isfinite([values.min(), values.max()]).all():
+        if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
             raise Unusable("holds values that are not numbers. Replace NaN and infinity")
         if self.window == "each":
-            shown = tuple(np.percentile(values, STRETCHED))
-        elif isinstance(self.window, tuple) and not (raw.values.dtype == np.uint8 and shown == (0, 255)):
-            centre, width = self.window
-            shown = centre - width / 2, centre + width / 2
-        if shown is None:
-            if self.window == "header":
-                raise Unusable("has no window of its own. Set data.window = [centre, width]")
+            return raw.between(*np.percentile(values.astype(np.float32), STRETCHED).tolist())
+        if values.dtype == np.uint8 and shown == (0, 255):
             return values
-        black, white = shown
-        values -= black
-        values /= (white - black) or 1
-        np.clip(values, 0, 1, out=values)
-        return 1 - values if raw.inverted else values
+        if isinstance(self.window, tuple):
+            centre, width = self.window
+            return raw.between(centre - width / 2, centre + width / 2)
+        if shown is None and self.window == "header":
+            raise Unusable("has no window of its own. Set data.window = [centre, width]")
+        return values.astype(np.float32, copy=False) if shown is None else raw.between(*shown)
 
     def _in_channels(self, values: NDArray[Any]) -> NDArray[Any]:
         match values.shape[-1], self.channels:
@@ -102,7 +112,7 @@ class Pixels(msgspec.Struct, frozen=True):
                 )
 
 
-def _resized(values: NDArray[Any], size: tuple[int, ...]) -> NDArray[Any]:
+def resized(values: NDArray[Any], size: tuple[int, ...]) -> NDArray[Any]:
     """Bilinear, and averaged over the source's pixels when shrinking."""
     if values.shape[1:3] == size:
         return values

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
 Format = Literal["arrays", "dicom", "nifti", "pictures", "video"]
@@ -71,3 +72,11 @@ class Raw:
     shown: tuple[float, float] | None = None
     """The values of black and white, unless they are measurements."""
     inverted: bool = False
+
+    def between(self, black: float, white: float) -> NDArray[np.float32]:
+        """Brightnesses from 0 to 1."""
+        values = self.values.astype(np.float32)
+        values -= black
+        values /= (white - black) or 1
+        np.clip(values, 0, 1, out=values)
+        return np.subtract(1, values, out=values) if self.inverted else values

@@ -71,5 +71,6 @@ def settle(offers: dict[str, Shape], options: DataOptions) -> Pixels:
         max_frames=options.max_frames,
         measured=bool(measured),
         masks=len(options.mask_classes),
+        axial=axes == 3 or options.mask is not None,
         foreground=tuple(int(value) for value in options.cases) if options.mask else (),
     )

@@ -1,0 +1,32 @@
+"""New images, for a saved model."""
+
+from typing import Any, Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from medquorum.data.cells import Floats
+from medquorum.data.images.cache import Stack, decode, refuse_faults
+from medquorum.data.images.listing import read_images
+from medquorum.data.options import DataOptions
+from medquorum.data.schema import Schema
+from medquorum.errors import InputError
+
+
+def encode(source: Any, schema: Schema) -> tuple[list[str], Stack]:
+    """Each input's name, in order, and the samples. Labels and masks are not needed."""
+    if schema.images is None:
+        raise InputError("this is a model of tables, not of images.")
+    volumes: Literal["whole", "slices"] = "whole" if schema.images.whole else "slices"
+    images = read_images(source, DataOptions(kind="images", rename=schema.rename, volumes=volumes))
+    refuse_faults(images)
+    return [scan.name for scan in images.scans], decode(images, replace(schema.images, masks=0))
+
+
+def by_input(outputs: Floats, stack: Stack) -> Floats:
+    """The mean over each input's frames or slices."""
+    starts = np.flatnonzero(np.diff(stack.scan, prepend=-1))
+    if len(starts) == len(stack):
+        return outputs
+    means: Floats = np.add.reduceat(outputs, starts) / np.bincount(stack.scan)[:, None]
+    return means
