@@ -87,6 +87,8 @@ def test_a_network_learns_what_no_regression_can():
     assert run.auc > 0.95
     assert run.fits[0].coefficients == {}
     assert len({fit.saved.parameters["1.weight"].tobytes() for fit in run.fits}) == 1
+    study = ModelOptions("mlp"), TrainingOptions(), SEED
+    replay(run.sites.opened, run.prepared[0].schema, *study, run.saved, {})
     alone = run.fits[0].alone.predict(run.pooled("test", "x"))[:, 1]
     assert 0.6 < roc_auc_score(run.pooled("test", "y"), alone) < run.auc
 

@@ -5,6 +5,7 @@ import pytest
 from scipy.spatial.distance import cdist, pdist
 
 from medquorum.errors import InputError
+from medquorum.models.options import ModelOptions
 from medquorum.models.rows import Rows
 from medquorum.rehearsal import records
 from medquorum.rehearsal.attacks import KINDS, Rehearsal, check
@@ -72,3 +73,10 @@ def test_unknown_and_idle_attacks_are_refused():
         Rehearsal({"north": "flip"}, SEED)
     with pytest.raises(InputError, match='strategy = "fedavg"'):
         check({"north": "alie"}, exact=True)
+
+
+def test_weight_decay_does_not_hide_flipped_labels_from_a_networks_screen():
+    run = train(
+        hospitals(sizes=[150] * 4), ModelOptions("mlp"), rehearsal=Rehearsal({"s0": "label-flip"}, SEED)
+    )
+    assert all(set(round.excluded) == {"s0"} for round in run.sites.rounds)

@@ -59,20 +59,22 @@ async def fit_by_averaging(
     # Sites are weighted by patients, but the pooled loss counts rows.
     density = len(rows) / max(1, patients) * prepared.totals.patients / prepared.totals.rows
 
-    def update(parameters: Floats, round: int) -> Floats:
-        move = descend(network, parameters, rows, training, round, randomness(seed, sites.name, round))
+    def update(joint: Momentum, round: int) -> Floats:
+        move = descend(network, joint.parameters, rows, training, round, randomness(seed, sites.name, round))
+        move -= _shrinkage(network, training, joint)
         return _clipped(density * network.pace((round - 1) / training.rounds) * move, sites.bound)
 
     joint = Momentum(network.start(seed), training.inertia)
     await sites.start_averaging(patients, network.size, FIRST_BOUND)
     skipped, slope = 0, 0.0
     for round in range(1, training.rounds + 1):
-        step = await sites.average(partial(update, joint.parameters, round))
+        step = await sites.average(partial(update, joint, round))
         if step is None:
             skipped += 1
         else:
-            joint = joint.after(step)
-            slope = float(np.abs(step).max()) / (training.rate(round) * training.local_steps)
+            move = step + _shrinkage(network, training, joint)
+            joint = joint.after(move)
+            slope = float(np.abs(move).max()) / (training.rate(round) * training.local_steps)
     if skipped == training.rounds:
         raise StudyStopped("Every round was skipped, so there is no model. The ledger gives the reasons.")
     await sites.leave_out_absent()
@@ -100,10 +102,10 @@ def replay(
         if topic == UNITS_TOPIC:
             network = Network(model, Units.unpack(values[0], outputs(schema.classes)))
             joint = Momentum(network.start(seed), training.inertia)
-        elif topic == UPDATE_TOPIC and joint is not None:
+        elif topic == UPDATE_TOPIC and network and joint:
             if values[0].shape != joint.parameters.shape:
                 raise AuditFailed("An opened update does not have the size of the study's model.")
-            joint = joint.after(values[0])
+            joint = joint.after(values[0] + _shrinkage(network, training, joint))
     if network is None or joint is None:
         raise AuditFailed("The ledger does not hold the start of the averaging.")
     replayed = network.fitted(joint.parameters).parameters
@@ -132,6 +134,13 @@ async def _agree_on_units(sites: Sites, prepared: Prepared, model: ModelOptions)
         totals.split_patients[0],
     )
     return Units.unpack(await sites.agree(units.pack(), UNITS_TOPIC), len(units.origin))
+
+
+def _shrinkage(network: Network, training: TrainingOptions, joint: Momentum) -> Floats:
+    """What weight decay adds to every site's move alike. It is taken out of the updates and put back after
+    the average, since it would make a poisoned site seem to agree with the rest.
+    """
+    return -min(1, training.rate(joint.steps + 1) * training.local_steps * network.decay) * joint.parameters
 
 
 def _clipped(update: Floats, bound: float) -> Floats:

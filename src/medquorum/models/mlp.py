@@ -86,7 +86,7 @@ class Network:
             if depth:
                 slopes = slopes @ weight
                 slopes *= inputs[depth] > 0
-        return loss, gradient + self._decay * parameters
+        return loss, gradient + self.decay * parameters
 
     @property
     def _hidden(self) -> tuple[int, ...]:
@@ -97,7 +97,8 @@ class Network:
         return 0.0 if self._hidden else self.options.l2 / self.units.curvature
 
     @property
-    def _decay(self) -> float:
+    def decay(self) -> float:
+        """The part of the gradient that is just this multiple of the parameters."""
         return HIDDEN_DECAY / self.units.patients if self._hidden else 0.0
 
     def _shapes(self) -> list[tuple[int, int]]:
@@ -134,7 +135,7 @@ class Network:
     ) -> tuple[float, Floats]:
         total, slopes = FAMILIES[self.options.name].loss(scores, rows)
         divisor = len(rows) * self.units.curvature
-        penalty = self._ridge * np.square(layers[0][0]).sum() + self._decay * (parameters @ parameters)
+        penalty = self._ridge * np.square(layers[0][0]).sum() + self.decay * (parameters @ parameters)
         return total / divisor + float(penalty) / 2, slopes / divisor
 
 

@@ -18,9 +18,10 @@ class Momentum:
     """FedAvg with momentum (Hsu, Qi and Brown 2019)."""
 
     parameters: Floats
-    decay: float
+    inertia: float
     velocity: Floats | float = 0.0
+    steps: int = 0
 
     def after(self, step: NDArray[np.floating[Any]]) -> Self:
-        velocity = self.decay * self.velocity + step.astype(np.float64)
-        return type(self)(self.parameters + velocity, self.decay, velocity)
+        velocity = self.inertia * self.velocity + step.astype(np.float64)
+        return type(self)(self.parameters + velocity, self.inertia, velocity, self.steps + 1)
