@@ -91,13 +91,11 @@ def test_a_killed_process_resumes(where, whole, tmp_path):
     assert_same(simulate(AVERAGING, tmp_path / "run", **FAULTS), whole)
 
 
-@pytest.mark.xfail(strict=True, reason="the empty work folder is taken for someone's content")
 def test_a_process_killed_before_it_wrote_its_plan_can_be_repeated(whole, tmp_path):
     kill(tmp_path / "run", "pathlib:Path", "write_bytes", "1")
     assert_same(simulate(AVERAGING, tmp_path / "run", **FAULTS), whole)
 
 
-@pytest.mark.xfail(strict=True, reason="the sites' keys stay in the finished folder")
 def test_keys_left_by_a_process_killed_while_clearing_up_go_when_it_is_repeated(tmp_path):
     kill(tmp_path / "run", "shutil", "rmtree", "1")
     with pytest.raises(InputError, match="not empty"):

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import shutil
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -96,8 +96,13 @@ def workspace(
     """Claim `out`. The sites' keys and stores stay in it only while there is something to resume."""
     work, digests = out / folder.UNFINISHED, {site: table.digest() for site, table in tables.items()}
     inputs, existed = digest(canonical([study, digests, faults])), out.exists()
-    resumed = (work / _PLAN_FILE).is_file()
+    resumed = (work / _PLAN_FILE).is_file() and (work / _PLAN_FILE).stat().st_size > 0
     if not resumed:
+        with suppress(OSError):  # What a process left that was killed as it began.
+            (work / _PLAN_FILE).unlink(missing_ok=True)
+            work.rmdir()
+        if (out / folder.LEDGER_FILE).is_file():  # Or as it cleared up.
+            shutil.rmtree(out / f".{folder.UNFINISHED}", ignore_errors=True)
         refuse_content(out)
     out.mkdir(parents=True, exist_ok=True)
     work.mkdir(mode=0o700, exist_ok=True)
