@@ -89,6 +89,17 @@ def test_a_site_that_missed_the_end_of_its_own_key_rotation_is_told():
     assert club["a"].history.members["a"] == identity("a", 1).card
 
 
+def test_a_site_that_slept_through_two_changes_of_its_key_is_told_of_the_first():
+    club = Club("abcd", running="abc")
+    for generation in (1, 2):
+        club["a"].submit("replace", admit(identity("d", generation)))
+        club.run()
+    club.logs.clear()
+    club.start("d")
+    club.run()
+    assert club["d"].history.members["d"] == identity("d", 1).card
+
+
 def test_what_waited_under_an_old_key_is_signed_again():
     club = Club("ab")
     club["a"].submit("rotate", admit(identity("a", 1)))

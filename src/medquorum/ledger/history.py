@@ -39,7 +39,7 @@ class History:
         self.members = dict(rules.members)
         """Those who finalise the next block."""
         self.seqs: dict[str, int] = {}
-        self._former: dict[str, tuple[Card, int]] = {}
+        self._retired: dict[Card, int] = {}
 
     @property
     def quorum(self) -> int:
@@ -58,10 +58,9 @@ class History:
         """Up to which height its author may read. A key that was retired is owed the block that says so."""
         if self.is_authentic(status):
             return self.height
-        card, height = self._former.get(status.author, (None, 0))
-        return (
-            height if card and card.signed("Status", status.statement(self.ledger), status.signature) else 0
-        )
+        signed = "Status", status.statement(self.ledger), status.signature
+        keys = (card for card in self._retired if card.name == status.author)
+        return next((self._retired[card] for card in keys if card.signed(*signed)), 0)
 
     def fresh(self, entries: Sequence[Entry]) -> tuple[Entry, ...]:
         """Without the repeats: each author's numbers must rise."""
@@ -95,6 +94,6 @@ class History:
                 reasons.append(str(rejection))
         self.height, self.head = block.height, block.hash
         if (members := dict(self.rules.members)) != self.members:
-            self._former |= {s: (c, self.height) for s, c in self.members.items() if members.get(s) != c}
+            self._retired |= dict.fromkeys(set(self.members.values()) - set(members.values()), self.height)
             self.members = members
         return reasons
