@@ -10,7 +10,7 @@ from medquorum.errors import InputError
 
 def register(commands: Commands) -> None:
     init = add_command(commands, "init", _init, "write a commented study file")
-    init.add_argument("data", type=Path, nargs="?", metavar="DATA", help="one site's table")
+    init.add_argument("data", type=Path, nargs="?", metavar="DATA", help="one site's table or images")
     init.add_argument("--label", metavar="COLUMN", help="the outcome's column (default: a guess)")
     init.add_argument(
         "--out",
@@ -23,13 +23,13 @@ def register(commands: Commands) -> None:
 
     check = add_command(commands, "check", _check, "a site's dry run: what is wrong, and what would leave")
     check.add_argument("study", type=Path, metavar="STUDY", help="the study file")
-    check.add_argument("data", type=Path, metavar="DATA", help="this site's table")
+    check.add_argument("data", type=Path, metavar="DATA", help="this site's table or images")
     check.add_argument("--sites", type=counting, metavar="N", help="how many sites will take part, if known")
 
 
 def _init(args: argparse.Namespace) -> None:
     """Write a commented study file, with guesses from DATA if it is given."""
-    from medquorum.data.tables import read_table
+    from medquorum.data.images.listing import read_either
     from medquorum.runtime.new_files import refuse_existing, write_new
     from medquorum.runtime.starter import starter
     from medquorum.runtime.study import read_study
@@ -37,7 +37,7 @@ def _init(args: argparse.Namespace) -> None:
     if args.recipe is not None:
         raise InputError(f'there is no recipe "{args.recipe}": this version has none.\nLeave --recipe out.')
     refuse_existing(args.out)
-    table = read_table(args.data) if args.data else None
+    table = read_either(args.data) if args.data else None
     write_new(args.out, starter(args.out.stem, table, args.label).encode())
     label = read_study(args.out).data.label
     remark = (
@@ -53,12 +53,12 @@ def _init(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> None:
     """Try a study on one site's table. Nothing is sent or written."""
     from medquorum.data.findings import inspect
-    from medquorum.data.tables import read_table
+    from medquorum.data.images.listing import read_data
     from medquorum.runtime.compatibility import idle_options, usable_study
     from medquorum.runtime.disclosure import what_leaves
 
     study = usable_study(args.study, args.sites)
-    found = inspect(read_table(args.data), study.data, study.model.outcome)
+    found = inspect(read_data(args.data, study.data), study.data, study.model.outcome)
     if found.problems:
         raise InputError("\n".join(found.problems))
     how = "fitted exactly" if study.exact else "trained by averaging"
@@ -67,6 +67,7 @@ def _check(args: argparse.Namespace) -> None:
         f'A {study.model.name} model of "{study.data.label}", {how}.',
     )
     section("Columns", aligned(list(found.roles.items())))
+    section("Images", found.images)
     section("Levels that this site would name", listing(found.levels))
     for heading, lines in what_leaves(study, args.sites).items():
         section(heading, lines)

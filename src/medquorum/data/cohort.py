@@ -26,8 +26,12 @@ class Cohort:
     def labelled(cls, table: Table, options: DataOptions, outcome: Outcome) -> Self:
         table = table.as_studied(options.rename, options.missing_codes, options.decimal)
         keep = labels.labelled(table, options, outcome)
-        needed = " and ".join(f'"{name}"' for name in (options.label, options.time) if name)
-        _require_rows(table, keep, f"with a value of {needed}", "Fill it in")
+        if not keep.any():  # It would count towards the sites that a masked sum needs, and hide nobody.
+            needed = " and ".join(f'"{name}"' for name in (options.label, options.time) if name)
+            raise InputError(
+                f"{table.name} has no row with a value of {needed}.\n"
+                "Fill it in, or run the study without this site."
+            )
         return cls._of(table, keep, options, ())
 
     def with_features(self, names: list[str]) -> Self:
@@ -37,7 +41,6 @@ class Cohort:
         if self.options.missing == "drop":
             for name in names:
                 keep &= table.columns[fold(name)].present
-        _require_rows(table, keep, "with all features", 'Set data.missing = "impute", use fewer features')
         return self._of(table, keep, self.options, self.lost)
 
     @classmethod
@@ -53,9 +56,3 @@ class Cohort:
 
     def levels(self, name: str) -> Levels:
         return common_levels(self.cells(name), self.patient, self.options.min_cell)
-
-
-def _require_rows(table: Table, keep: Mask, wanted: str, fix: str) -> None:
-    """A site that adds only zeros would count towards the three that a masked sum needs, and hide nobody."""
-    if not keep.any():
-        raise InputError(f"{table.name} has no row {wanted}.\n{fix}, or run the study without this site.")

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from medquorum.data import features, labels, signs
 from medquorum.data.cells import Floats, keys_of, levels_of
 from medquorum.data.cohort import Cohort
+from medquorum.data.images.listing import GROUP
+from medquorum.data.images.review import review
+from medquorum.data.images.source import Images
 from medquorum.data.offers import common_levels, listed, merge_levels, offer
 from medquorum.data.options import DataOptions, Outcome, fold
 from medquorum.data.schema import AS_CATEGORY
@@ -30,10 +33,13 @@ class Findings:
     """What each column would be used as, or why it would be left out."""
     levels: dict[str, list[str]]
     """The levels that this site would name, by column."""
+    images: list[str] = field(default_factory=list)
+    """How its images would be read."""
 
 
 def inspect(table: Table, options: DataOptions, outcome: Outcome) -> Findings:
     """Go as far as one site can alone, and past each problem where the rest does not depend on it."""
+    asked, (options, outcome) = options, labels.for_rows(options, outcome)
     try:
         cohort = Cohort.labelled(table, options, outcome)
         offers = {table.name: offer(cohort.table, options)}
@@ -41,10 +47,12 @@ def inspect(table: Table, options: DataOptions, outcome: Outcome) -> Findings:
         cohort = cohort.with_features(choice.order)
     except InputError as error:
         return Findings(len(table), 0, [str(error)], [], {}, {})
-    patients = int(cohort.patient.max()) + 1
-    roles = _roles(cohort, choice)
+    patients = int(cohort.patient.max(initial=-1)) + 1
+    roles = _roles(replace(cohort, options=asked), choice)
     found = Findings(len(cohort.table), patients, [], features.unknown_columns(offers, options), roles, {})
     found.warnings.extend(choice.notes)
+    if not patients:
+        found.warnings.append("No row has all features, so this site would sit the study out.")
     for (rows, _), what in zip(cohort.lost, ("the outcome", "a feature"), strict=True):
         found.warnings.extend(
             [f"{rows:,} row(s) would be left out because {what} is missing."] if rows else []
@@ -71,6 +79,11 @@ def inspect(table: Table, options: DataOptions, outcome: Outcome) -> Findings:
                 found.warnings.append(signs.GIVEAWAY.format(name))
     for name in [options.label] * labels.names_levels(options, outcome) + choice.categorical:
         found.levels[name] = list(merge_levels([cohort.levels(name)]).values())
+    if isinstance(table, Images) and isinstance(cohort.table, Images):
+        looked = review(table, cohort.table, replace(cohort, options=asked))
+        found.problems.extend(looked.problems)
+        found.warnings.extend(looked.warnings)
+        found.images.extend(looked.facts)
     return found
 
 
@@ -92,7 +105,12 @@ def _roles(cohort: Cohort, choice: features.Choice) -> dict[str, str]:
             blanks = int((~cohort.cells(name).present).sum())
             roles[fold(name)] = f"{role}, {blanks:,} missing" if blanks else role
     unlisted = "left out: the study does not list it under data.features"
-    return {cells.name: roles.get(key, unlisted) for key, cells in cohort.table.columns.items()}
+    if options.kind == "images":
+        implied = {role: role for role in cohort.table.implied if role not in options.roles}
+        roles = implied | roles | {"file": "image", fold(options.mask or ""): "mask"}
+        unlisted = "not used"
+    shown = {key: cells for key, cells in cohort.table.columns.items() if key != GROUP}
+    return {cells.name: roles.get(key, unlisted) for key, cells in shown.items()}
 
 
 def _outcomes(cohort: Cohort, outcome: Outcome, found: Findings) -> Floats:

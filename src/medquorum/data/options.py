@@ -17,6 +17,7 @@ Side = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Window = tuple[float, float] | Literal["header", "each"] | None
 
 MAX_SAMPLE = 2**24  # pixels of one picture or volume, once resized
+TABLE_KEYS = ("features", "categorical", "reference", "missing", "max_levels")
 IMAGE_KEYS = ("size", "channels", "window", "volumes", "frame_rate", "max_frames", "mask")
 
 
@@ -81,6 +82,8 @@ class DataOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             )
         if isinstance(self.window, tuple) and self.window[1] <= 0:
             raise InputError("data.window is [centre, width], such as [-600, 1500]. Give a width above 0.")
+        if self.mask is not None and self.label != "label":
+            raise InputError("With data.mask, the masks are the outcome. Remove data.label.")
         if self.mask and not (2 <= len(self.mask_classes) <= 256 and all(type(c) is int for c in self.cases)):
             raise InputError(
                 "With data.mask, data.classes names the masks' values from 0 up (2 to 256 of them), and "

@@ -22,7 +22,7 @@ from medquorum.data.schema import AS_CATEGORY, Schema
 from medquorum.data.splits import TEST, TRAIN, VAL, count_patients, split_rows
 from medquorum.data.tables import Table, quoted
 from medquorum.data.terms import Terms, tally, tally_measurement, varies
-from medquorum.errors import InputError
+from medquorum.errors import InputError, StudyStopped
 from medquorum.methods.image_schema import agree_scale, agree_shape
 from medquorum.models.rows import Rows
 
@@ -86,6 +86,8 @@ async def prepare(sites: Sites, table: Table, options: DataOptions, outcome: Out
     table, patient, least = cohort.table, cohort.patient, options.min_cell
     values = {name: table.numbers(cohort.cells(name), AS_CATEGORY) for name in choice.measured}
     notes = [f'"{name}" is left out: {why}.' for name, why in choice.left_out.items()] + choice.notes
+    if options.missing == "drop":
+        notes += await _leave_out_empty(sites, len(table) > 0)
 
     levels, known = await _agree_levels(sites, cohort, choice.categorical, offers, outcome, notes)
     y, time = labels.outcomes(table, options, outcome, known), labels.times(table, options)
@@ -162,6 +164,22 @@ async def prepare(sites: Sites, table: Table, options: DataOptions, outcome: Out
     train_terms = np.array(built.on_both_sides, dtype=bool) | (val + test == 0)
     clustered = options.patient is not None or totals.rows > totals.patients
     return Prepared(schema, rows, split[order], train_terms, clustered, totals, notes)
+
+
+async def _leave_out_empty(sites: Sites, has_rows: bool) -> list[str]:
+    """A site that adds only zeros hides nobody, so it must not count towards the sites that a sum needs."""
+    said = await sites.gather(has_rows, bool, "whether any row is complete")
+    if not (empty := [site for site, has in said.items() if not has]):
+        return []
+    fact = f"No row has all features at {listed(empty)}"
+    try:
+        sites.leave_out(dict.fromkeys(empty, "none of its rows has all features"))
+    except StudyStopped:
+        raise InputError(
+            f"{fact}, and the other sites are too few to hide one another.\n"
+            'Set data.missing = "impute", or use fewer features.'
+        ) from None
+    return [f"{fact}, so only the other sites count."]
 
 
 async def _agree_levels(

@@ -30,6 +30,8 @@ def _screened(study: Study) -> bool:
 
 def _kept(study: Study) -> list[str]:
     lines = ["Every row, every patient identifier, and each patient's prediction."]
+    if study.data.kind == "images":
+        lines.append("Every image and mask, their file names, and every field of their headers.")
     if study.exact and study.model.site_effects == "fixed":
         own = "baseline hazard" if study.model.name == "cox" else "intercept"
         lines.append(f"This site's own {own}.")
@@ -42,6 +44,12 @@ def _shown(study: Study) -> list[str]:
         "Whether a column is empty here, or looks like an identifier, free text or another unit.",
         f"The levels, of a category or the label, that at least {study.data.min_cell} of its patients have.",
     ]
+    if study.data.kind == "images":
+        lines = [
+            f"The label's values that at least {study.data.min_cell} of its patients have.",
+            "The image size, channels and kind of value (brightness or measurement) that as many share.",
+            "Whether its pixel values seem to be on another scale than the other sites'.",
+        ]
     if not study.exact:
         lines.append("Its number of training patients, which is its weight in the average.")
     if _screened(study):
@@ -54,6 +62,8 @@ def _summed(study: Study) -> list[str]:
     lines = [
         "Counts of rows, patients, outcomes, levels and missing values; sums and sums of squares by column."
     ]
+    if study.data.kind == "images":
+        lines = ["Counts of images, patients and outcomes; each channel's sum and sum of squares."]
     if study.exact:
         lines.append("At each step of the fit, the likelihood with its first and second derivatives.")
     else:

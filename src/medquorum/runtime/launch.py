@@ -1,5 +1,6 @@
 """From what a user has at hand to a simulation. Every check that needs no data comes before any is read."""
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -7,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from medquorum.data import cut
-from medquorum.data.images.listing import read_data
+from medquorum.data.images.listing import MANIFEST, read_data
 from medquorum.data.tables import Table
 from medquorum.errors import InputError
 from medquorum.rehearsal.attacks import KINDS, check
@@ -56,7 +57,7 @@ def simulate(
             "warning: an exact fit waits for all its sites, so an absence changes nothing. "
             'To rehearse one, set strategy = "fedavg" under [training].'
         )
-    tables = {site: _read(checked, site, source, progress) for site, source in sources.items()}
+    tables = {site: read_site(checked, site, source, progress) for site, source in sources.items()}
     if network:
         from medquorum.runtime.networked import simulate_network
 
@@ -66,7 +67,7 @@ def simulate(
     return simulate_sites(checked, tables, Path(out), attacks=attacks, drops=drops, progress=progress)
 
 
-def _read(study: Study, site: str, source: object, progress: Callable[[str], None] | None) -> Table:
+def read_site(study: Study, site: str, source: object, progress: Callable[[str], None] | None) -> Table:
     if isinstance(source, Table):
         return source
     if not isinstance(source, str | PathLike):
@@ -80,21 +81,22 @@ def cut_into_sites(
     study: StudySource, path: Path, by: str | int, skew: float | None
 ) -> tuple[Study, dict[str, Table]]:
     """One file as several sites: `by` is the column that names them, or their number."""
+    checked = usable_study(study, None if isinstance(by, str) else by)
+    return checked, cut_table(checked, read_data(path, checked.data), by, skew)
+
+
+def cut_table(study: Study, table: Table, by: str | int, skew: float | None) -> dict[str, Table]:
     if isinstance(by, str):
-        checked = usable_study(study, None)
-        return checked, cut.by_column(read_data(path, checked.data), by, checked.data)
-    checked = usable_study(study, by)
-    return checked, cut.evenly(read_data(path, checked.data), checked.data, by, skew, checked.seed)
+        return cut.by_column(table, by, study.data)
+    return cut.evenly(table, study.data, by, skew, study.seed)
 
 
 def named_by_stem(paths: Sequence[Path]) -> dict[str, Path]:
     """`north.csv.gz` is the site `north`. Files with one stem take their folder's name too."""
-    stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
+    stems = [_stem(path) for path in paths]
     counts = Counter(folded(stem) for stem in stems)
     named: dict[str, Path] = {}
     for path, stem in zip(paths, stems, strict=True):
-        if path.is_dir():
-            raise InputError(f"{path} is a folder.\nName each site's file, as in {path / '*.csv'}.")
         site = stem if counts[folded(stem)] == 1 else f"{path.resolve().parent.name}-{stem}"
         if site in named:
             fault = (
@@ -105,15 +107,22 @@ def named_by_stem(paths: Sequence[Path]) -> dict[str, Path]:
     return named
 
 
+def _stem(path: Path) -> str:
+    """A folder of images, or its manifest, has the folder's name."""
+    if path.is_dir() or path.name == MANIFEST:
+        return Path(os.path.normpath((path if path.is_dir() else path.parent).absolute())).name
+    return Path(path.name.removesuffix(".gz")).stem
+
+
 def checked_faults(
     study: Study, sites: Collection[str], attacks: Mapping[str, str], drops: Mapping[str, Collection[int]]
 ) -> tuple[dict[str, str], dict[str, Collection[int]]]:
     """The faults to rehearse, by the sites' tidy names."""
     for kind in attacks.values():
-        _require(kind, KINDS, "attack")
+        require(kind, KINDS, "attack")
     check(attacks, exact=study.exact)
     for site in (*attacks, *drops):
-        _require(tidy(site), sites, "site")
+        require(tidy(site), sites, "site")
     if len(attacks) == len(sites):
         raise InputError("every site attacks.\nLeave some honest, or there is nothing to rehearse.")
     last = study.training.rounds
@@ -125,7 +134,7 @@ def checked_faults(
     return tidy_names(attacks), tidy_names(drops)
 
 
-def _require(word: str, known: Iterable[str], what: str) -> None:
+def require(word: str, known: Iterable[str], what: str) -> None:
     if word not in known:
         guess = f'Did you mean "{close}"? ' if (close := nearest(word, known)) else ""
         raise InputError(f'there is no {what} "{word}".\n{guess}The {what}s are {", ".join(known)}.')

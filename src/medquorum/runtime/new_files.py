@@ -1,6 +1,9 @@
 """Files that commands write beside a run folder. None ever replaces another."""
 
-from collections.abc import Mapping
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,18 @@ def refuse_existing(path: Path) -> None:
 def refuse_content(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not empty, and nothing is overwritten.\nName a new folder.")
+
+
+@contextmanager
+def private_folder(path: Path) -> Iterator[None]:
+    """Removed on leaving. One that a killed process left behind is taken over."""
+    path.mkdir(mode=0o700, exist_ok=True)
+    if path.lstat().st_uid != os.getuid():
+        raise InputError(f"{path} belongs to another user.\nPoint TMPDIR at a folder of your own.")
+    try:
+        yield
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def write_new(path: Path, content: bytes) -> None:

@@ -15,6 +15,8 @@ import polars as pl
 from medquorum import errors
 from medquorum.collective.step import Seat
 from medquorum.data.cells import Cells
+from medquorum.data.images.scan import Scan
+from medquorum.data.images.source import Images, cached_in
 from medquorum.data.tables import Table
 from medquorum.ledger.replica import first_of
 from medquorum.ledger.study import read_body
@@ -33,11 +35,13 @@ class PackedTable(msgspec.Struct, frozen=True):
     unit: str
     lines: bytes
     columns: dict[str, tuple[str, str | None, list[str], bytes]]
+    images: tuple[dict[str, str], tuple[Scan, ...]] | None
 
 
 def pack_table(table: Table) -> PackedTable:
     columns = {k: (c.name, c.mark, c.texts.to_list(), c.codes.tobytes()) for k, c in table.columns.items()}
-    return PackedTable(table.name, table.unit, table.lines.astype(np.int64).tobytes(), columns)
+    images = (dict(table.implied), table.scans) if isinstance(table, Images) else None
+    return PackedTable(table.name, table.unit, table.lines.astype(np.int64).tobytes(), columns, images)
 
 
 def _unpack_table(packed: PackedTable) -> Table:
@@ -45,7 +49,8 @@ def _unpack_table(packed: PackedTable) -> Table:
     for key, (name, mark, texts, codes) in packed.columns.items():
         distinct = Cells.read(name, pl.Series(texts, dtype=pl.String))
         columns[key] = replace(distinct, codes=distinct.codes[np.frombuffer(codes, np.uint32)], mark=mark)
-    return Table(packed.name, columns, np.frombuffer(packed.lines, np.int64), packed.unit)
+    rows = packed.name, columns, np.frombuffer(packed.lines, np.int64), packed.unit
+    return Table(*rows) if packed.images is None else Images(*rows, *packed.images)
 
 
 class Orders(msgspec.Struct):
@@ -60,6 +65,7 @@ class Orders(msgspec.Struct):
     away: set[int]
     crashes: set[int]
     resumed: bool
+    model_folders: list[str] = []
 
 
 class Said(msgspec.Struct, tag=True):
@@ -104,7 +110,7 @@ async def _take_part(orders: Orders) -> None:
     async def work(seat: Seat) -> None:
         rehearsal, table = (
             Rehearsal(orders.attacks, study.seed, omniscient=False),
-            _unpack_table(orders.table),
+            cached_in(_unpack_table(orders.table), plan.cache / str(number)),
         )
         program = rehearse(
             seat, study, table, rehearsal, orders.away, lambda line: _tell(Said(line)), count_restart(seat)

@@ -3,8 +3,9 @@
 import asyncio
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from medquorum.collective.roster import MAX_SITES
 from medquorum.collective.step import Seat
 from medquorum.crypto.keys import Identity
 from medquorum.crypto.sealing import derive, digest
+from medquorum.data.images.source import cached_in
 from medquorum.data.tables import Table
 from medquorum.errors import InputError, MedquorumError
 from medquorum.ledger.messages import canonical
@@ -26,7 +28,7 @@ from medquorum.rehearsal.absence import Absentee
 from medquorum.rehearsal.attacks import Rehearsal
 from medquorum.report.results import Results
 from medquorum.runtime import folder
-from medquorum.runtime.new_files import refuse_content
+from medquorum.runtime.new_files import private_folder, refuse_content
 from medquorum.runtime.participant import Diary, Manner, charter_of, release, seated
 from medquorum.runtime.program import run_study
 from medquorum.runtime.study import Study
@@ -61,6 +63,11 @@ class Plan(msgspec.Struct, frozen=True):
     @property
     def study_secret(self) -> bytes:
         return derive("simulated study", self.secret)
+
+    @property
+    def cache(self) -> Path:
+        """For decoded images, which must never lie in the run folder."""
+        return Path(tempfile.gettempdir(), f"medquorum-{derive('image cache', self.secret).hex()[:32]}")
 
     def charter(self, study: Study, sites: Collection[str]) -> Charter:
         return charter_of(
@@ -121,7 +128,7 @@ def workspace(
             f"another simulation is running in {out}.\nWait for it, or name a new folder."
         ) from None
     try:
-        with lock:
+        with lock, private_folder(plan.cache) if study.data.kind == "images" else nullcontext():
             yield plan, resumed
     except MedquorumError:
         # It would fail the same way again, so leave the folder free for the mended study.
@@ -148,7 +155,8 @@ async def _simulate(
 
     def take_part(seat: Seat) -> Coroutine[Any, Any, tuple[dict[str, bytes], list[str]]]:
         tell = progress if seat.me == names[0] else None
-        return rehearse(seat, study, tables[seat.me], rehearsal, drops.get(seat.me, ()), tell)
+        table = cached_in(tables[seat.me], plan.cache / str(names.index(seat.me)))
+        return rehearse(seat, study, table, rehearsal, drops.get(seat.me, ()), tell)
 
     async with AsyncExitStack() as stack:
         masked, seats = study.aggregation.protection == "masked", []

@@ -4,14 +4,18 @@ import json
 import re
 from collections.abc import Iterable
 from importlib import resources
+from typing import cast
 
 import jinja2
 import numpy as np
 
-from medquorum.data.cells import Cells
+from medquorum.data.cells import Cells, Ints
+from medquorum.data.images.source import Images
 from medquorum.data.options import DataOptions
+from medquorum.data.splits import count_patients, patients_of
 from medquorum.data.tables import Table
 
+SMALL_SIDE = 64
 MOST_CLASSES = 10
 MOST_CODES = 5
 """A column of whole numbers with at most this many values may be a category."""
@@ -23,6 +27,8 @@ _LABELS = (
     r".*[ _](label|outcome|event|death|mortality)",
 )
 _PATIENTS = (r"(patient|subject|person|pat|pt)[ _.-]?(id|nbr|no|nr|num|number|key)?|mrn|pid|usubjid",)
+_MASKS = (r"(mask|seg|segmentation)s?([ _](file|path))?",)
+_CONTROL = re.compile(r"(non?|not)[ _-].*|normal|healthy|benign|negative|controls?|others?", re.IGNORECASE)
 _TIMES = (r"time|days|weeks?|months|duration|futime|follow[ _-]?up.*",)
 _CODE = re.compile(r".*[ _.](id|code|type)", re.IGNORECASE)
 
@@ -31,14 +37,35 @@ def starter(name: str, table: Table | None, label: str | None = None) -> str:
     """The text of a study file. It will go to other sites, so it quotes no rare value."""
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["toml"] = _toml
-    template = resources.files(__package__).joinpath("templates/study.toml.jinja").read_text("utf-8")
+    kind = "images" if isinstance(table, Images) else "study"
+    template = resources.files(__package__).joinpath(f"templates/{kind}.toml.jinja").read_text("utf-8")
     blank = {"label": label or "outcome", "model": "logistic", "values": [], "features": ["age", "sex"]}
-    guesses = {} if table is None else _guesses(table, label)
+    guesses: dict[str, object] = {}
+    if table is not None:
+        guesses = _image_guesses(table, label) if isinstance(table, Images) else _guesses(table, label)
     return environment.from_string(template).render(blank | guesses, name=name)
 
 
+def _image_guesses(images: Images, named: str | None) -> dict[str, object]:
+    sizes = np.array([scan.header.size for scan in images.scans]).reshape(-1, 3)
+    mask = None if named else _called(_MASKS, list(images.columns.values()))
+    guesses = _guesses(images, named or ("label" if "label" in images.columns else None))
+    if guesses["label"] in ("file", "split", "patient"):
+        guesses |= {"label": "label", "values": []}
+    if any(scan.header.patient for scan in images.scans):  # Another site's may come without headers.
+        guesses["patient"] = None
+    values = cast(list[object], guesses["values"])
+    cases = [value for value in values if not _CONTROL.fullmatch(str(value))]
+    return guesses | {
+        "cases": cases if len(values) == 2 and len(cases) == 1 else [],
+        "mask": mask and mask.name,
+        "whole": bool(mask) and (sizes[:, 0] > 1).all(),
+        "large": (sizes > SMALL_SIDE).any(),
+    }
+
+
 def _guesses(table: Table, named: str | None) -> dict[str, object]:
-    columns = list(table.columns.values())
+    columns = [cells for key, cells in table.columns.items() if key != table.implied.get("patient")]
     label = table.column(named, "--label names") if named else _likely_label(columns)
     others = [each for each in columns if each is not label]
     patient, split = _called(_PATIENTS, others), _called(["split"], others)
@@ -48,13 +75,14 @@ def _guesses(table: Table, named: str | None) -> dict[str, object]:
     time = _called(_TIMES, rest)
 
     options = DataOptions(label.name)
+    people = patient.ranks() if patient else patients_of(table, options)
     whole = [each for each in rest if _whole(each) and 2 < _count(each) <= options.max_levels]
     coded = [each for each in whole if _CODE.fullmatch(each.name) and 2 * _count(each) < len(table)]
     measured = _count(label) > MOST_CLASSES and _numeric(label)
     return {
         "label": label.name,
         "guessed": not named,
-        "values": [] if _count(label) > MOST_CLASSES else _common_values(label, options.min_cell),
+        "values": [] if _count(label) > MOST_CLASSES else _common_values(label, people, options.min_cell),
         "model": "linear" if measured else "logistic",
         "patient": patient and patient.name,
         "split": split and split.name,
@@ -89,8 +117,9 @@ def _whole(cells: Cells) -> bool:
     return bool((cells.numbers[~cells.blank] % 1 == 0).all())
 
 
-def _common_values(cells: Cells, least: int) -> list[int] | list[str]:
-    _, firsts, counts = np.unique(cells.ranks(), return_index=True, return_counts=True)
+def _common_values(cells: Cells, patient: Ints, least: int) -> list[int] | list[str]:
+    firsts = np.unique(cells.ranks(), return_index=True)[1]
+    counts = count_patients(cells.ranks(), len(firsts), patient)
     common = cells.codes[firsts[(counts >= least) & cells.present[firsts]]]
     if _whole(cells):
         return sorted(int(number) for number in cells.numbers[common])

@@ -56,7 +56,7 @@ def contents(path: Path, content: bytes, *, masks: bool) -> tuple[list[Scan], pl
 
 def read_each(scans: Sequence[Scan]) -> Iterator[Raw]:
     """Images of one array, by rising index: a compressed array can only be read forwards."""
-    with _opened(Path(scans[0].paths[0]), scans[0].member) as (file, shape, fortran, dtype):
+    with _opened(scans[0].files[0], scans[0].member) as (file, shape, fortran, dtype):
         start, length = file.tell(), math.prod(shape[1:]) * dtype.itemsize
         everything = _whole(file, shape, fortran, dtype) if fortran else None
         for scan in scans:
@@ -87,7 +87,7 @@ def _scans(path: Path, content: bytes, member: str) -> list[Scan]:
         raise Unusable(f"holds {shape[0]:,} images, and the limit is {MAX_INPUTS:,}. Use fewer")
     depth, height, width, channels = _by_frame(np.broadcast_to(False, shape[1:])).shape
     header = Header((depth, height, width), channels, narrow=dtype == np.uint8, measured=dtype != np.uint8)
-    paths = (str(path),)
+    paths = (bytes(path),)
     return [Scan(f"{member}[{i}]", paths, "arrays", header, content, member, i) for i in range(shape[0])]
 
 

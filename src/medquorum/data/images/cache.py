@@ -70,7 +70,7 @@ def refuse_faults(images: Images) -> None:
                 raise InputError(describe(images, each, each.fault) + SEE_CHECK)
 
 
-def _place(scan: Scan) -> tuple[tuple[str, ...], str, int]:
+def _place(scan: Scan) -> tuple[tuple[bytes, ...], str, int]:
     return scan.paths, scan.member, scan.index
 
 
@@ -106,7 +106,7 @@ def moments(samples: NDArray[Any]) -> Floats:
     white = 255.0 if samples.dtype == np.uint8 else 1.0
     sums = values.sum(axis=(0, 2), dtype=np.float64)
     squares = np.einsum("ncp,ncp->c", values, values, dtype=np.float64)
-    return np.array([sums / white, squares / white**2]) / values.shape[2]
+    return np.array([sums / white, squares / white**2]) / int(values.shape[2])
 
 
 class _Records:
@@ -180,11 +180,12 @@ def decode(images: Images, pixels: Pixels) -> Stack:
             _fill(records, images, pixels, folder)
         else:
             if not (folder / key).exists():
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                folder.mkdir(mode=0o700, exist_ok=True)
                 partial = folder / f"{key}.partial"
                 partial.touch(mode=0o600)
                 with partial.open("wb") as file:
-                    _fill(_Records(file, pixels, narrow), images, pixels, folder)
+                    records = _Records(file, pixels, narrow)  # It closes the file when it is dropped.
+                    _fill(records, images, pixels, folder)
                     os.fsync(file.fileno())
                 partial.replace(folder / key)
             records = _Records((folder / key).open("rb"), pixels, narrow)

@@ -1,5 +1,6 @@
 """DICOM files and series. Of the header, only the patient's identifier is kept, and only at the site."""
 
+import importlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ import pydicom
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
 from pydicom.filereader import read_dataset, read_preamble
-from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi, get_decoder, iter_pixels
+from pydicom.pixels.decoders.base import get_decoder
+from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, apply_voi
+from pydicom.pixels.utils import iter_pixels, pixel_dtype
 
 from medquorum.data.cells import Floats
 from medquorum.data.images.orientation import upright
@@ -46,7 +49,7 @@ class _Frame:
         return self.file
 
 
-def header(paths: Sequence[str]) -> Header:
+def header(paths: Sequence[Path]) -> Header:
     files = [_opened(path, stop_before_pixels=True) for path in paths]
     first, frames = files[0], _frames(files)
     if len({(file.get("SeriesInstanceUID"), file.get("PatientID")) for file in files}) > 1:
@@ -66,7 +69,7 @@ def header(paths: Sequence[str]) -> Header:
     )
 
 
-def read(paths: Sequence[str], pixels: Pixels, *, mask: bool) -> Raw:
+def read(paths: Sequence[Path], pixels: Pixels, *, mask: bool) -> Raw:
     files = [_opened(path) for path in paths]
     frames, directions = _in_order(_frames(files))
     first = files[0]
@@ -94,7 +97,7 @@ def read(paths: Sequence[str], pixels: Pixels, *, mask: bool) -> Raw:
     return Raw((raw.between(*shown) * 255).round().astype(np.uint8), (0, 255)) if narrow and shown else raw
 
 
-def _opened(path: str, *, stop_before_pixels: bool = False) -> Dataset:
+def _opened(path: Path, *, stop_before_pixels: bool = False) -> Dataset:
     _check_deflated(path)
     file = pydicom.dcmread(path, stop_before_pixels=stop_before_pixels, force=True)
     if not (file.get("Rows") and file.get("Columns") and file.get("PhotometricInterpretation")):
@@ -104,18 +107,16 @@ def _opened(path: str, *, stop_before_pixels: bool = False) -> Dataset:
         explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
         file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
     syntax = file.file_meta.TransferSyntaxUID
-    if syntax.is_compressed and (
-        syntax not in DECODERS or (syntax == uid.JPEGExtended12Bit and file.BitsStored > 8)
-    ):
+    if syntax.is_compressed and (syntax not in DECODERS or (_twelve_bit(file) and len(_frames([file])) > 1)):
         raise Unusable(f"is compressed as {syntax.name}, which has no decoder here. Export it uncompressed")
     if syntax.is_compressed and DECODERS[syntax] not in get_decoder(syntax).available_plugins:
         raise ModuleNotFoundError(name=DECODERS[syntax])
     return file
 
 
-def _check_deflated(path: str) -> None:
+def _check_deflated(path: Path) -> None:
     """pydicom inflates such a file whole, even for its header."""
-    with Path(path).open("rb") as file:
+    with path.open("rb") as file:
         read_preamble(file, force=True)
         meta = read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
         if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
@@ -132,6 +133,10 @@ def _frames(files: list[Dataset]) -> list[_Frame]:
     return [
         _Frame(file, number) for file, count in zip(files, counts, strict=True) for number in range(count)
     ]
+
+
+def _twelve_bit(file: Dataset) -> bool:
+    return bool(file.file_meta.TransferSyntaxUID == uid.JPEGExtended12Bit and file.BitsStored > 8)
 
 
 def _measured(file: Dataset) -> bool:
@@ -174,6 +179,13 @@ def _in_order(frames: list[_Frame]) -> tuple[list[_Frame], Floats | None]:
 
 def _stored(frame: _Frame) -> NDArray[Any]:
     """Colours come as RGB, however they were stored."""
+    if _twelve_bit(frame.file):  # GDCM decodes these, but pydicom does not ask it to.
+        reader = importlib.import_module("gdcm").ImageReader()
+        reader.SetFileName(str(frame.file.filename))
+        if not reader.Read() or (content := reader.GetImage().GetBuffer()) is None:
+            raise ValueError("its JPEG data is damaged")
+        values = np.frombuffer(content.encode("utf-8", "surrogateescape"), pixel_dtype(frame.file))
+        return values.reshape(frame.file.Rows, frame.file.Columns)
     plugin = DECODERS.get(frame.file.file_meta.TransferSyntaxUID, "")
     return next(iter_pixels(frame.file, indices=[frame.number], decoding_plugin=plugin))
 

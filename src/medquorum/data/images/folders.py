@@ -45,6 +45,11 @@ def files_under(root: Path) -> list[Path]:
     return sorted(found)
 
 
+def shown(text: str) -> str:
+    """A file's name need not be valid text."""
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
 def scan_of(name: str, path: Path) -> Scan:
     """Never raises for a bad file: its fault waits until the study is known to use it."""
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
@@ -53,7 +58,7 @@ def scan_of(name: str, path: Path) -> Scan:
 
 
 def series_of(name: str, paths: list[Path], *, alone: bool = False) -> Scan:
-    scan = Scan(name, tuple(map(str, paths)))
+    scan = Scan(name, tuple(map(bytes, paths)))
     try:
         with reading():
             # A pipe or a device would never end.
@@ -64,10 +69,10 @@ def series_of(name: str, paths: list[Path], *, alone: bool = False) -> Scan:
                 raise Unusable("is a folder, but not of DICOM files alone. Name a file, or one series")
             if (kind := formats.pop()) is None:
                 raise Unusable("is not PNG, JPEG, TIFF, DICOM, NIfTI or video. Convert it, or remove it")
-            header = reader(kind).header(scan.paths)
+            header = reader(kind).header(paths)
             return replace(scan, format=kind, header=header, content=content_of(paths))
     except Unusable as error:
-        return replace(scan, fault=str(error))
+        return replace(scan, fault=shown(str(error)))
 
 
 def as_series(scans: list[Scan]) -> Iterator[Scan]:
@@ -81,4 +86,4 @@ def as_series(scans: list[Scan]) -> Iterator[Scan]:
     shared = Counter(folder for folder, _ in groups)
     for (folder, series), group in groups.items():
         name = folder if shared[folder] == 1 and folder else group[0].name
-        yield series_of(name, [Path(scan.paths[0]) for scan in group]) if series else group[0]
+        yield series_of(name, [scan.files[0] for scan in group]) if series else group[0]

@@ -24,9 +24,9 @@ SUFFIXES: dict[Format, tuple[str, ...]] = {
 
 
 class Reader(Protocol):
-    def header(self, paths: Sequence[str]) -> Header: ...
+    def header(self, paths: Sequence[Path]) -> Header: ...
 
-    def read(self, paths: Sequence[str], pixels: Pixels, *, mask: bool) -> Raw: ...
+    def read(self, paths: Sequence[Path], pixels: Pixels, *, mask: bool) -> Raw: ...
 
 
 def format_of(path: Path) -> Format | None:
@@ -70,7 +70,7 @@ def reading() -> Iterator[None]:
 
 def read_each(scans: Sequence[Scan], pixels: Pixels, *, mask: bool = False) -> Iterator[Raw | Unusable]:
     """Goes on past a file that cannot be read, so that all such files can be named."""
-    for (paths, member), same in groupby(scans, key=lambda scan: (scan.paths, scan.member)):
+    for (_, member), same in groupby(scans, key=lambda scan: (scan.paths, scan.member)):
         group = list(same)
         stream = arrays.read_each(group)
         fault = Unusable(group[0].fault) if group[0].fault else None
@@ -78,7 +78,7 @@ def read_each(scans: Sequence[Scan], pixels: Pixels, *, mask: bool = False) -> I
             try:
                 with reading():
                     raw = fault or (
-                        next(stream) if member else reader(scan.format).read(paths, pixels, mask=mask)
+                        next(stream) if member else reader(scan.format).read(scan.files, pixels, mask=mask)
                     )
             except Unusable as error:
                 raw = fault = error

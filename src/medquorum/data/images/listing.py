@@ -13,13 +13,13 @@ import polars as pl
 
 from medquorum.data.cells import Cells
 from medquorum.data.images import arrays
-from medquorum.data.images.folders import NOTES, as_series, files_under, scan_of
+from medquorum.data.images.folders import NOTES, as_series, files_under, scan_of, shown
 from medquorum.data.images.formats import content_of, format_of, reading
 from medquorum.data.images.scan import Scan, Unusable
 from medquorum.data.images.source import Images
 from medquorum.data.options import DataOptions, fold
 from medquorum.data.splits import SIDES
-from medquorum.data.tables import Table, read_table
+from medquorum.data.tables import Table, quoted, read_table
 from medquorum.errors import InputError
 
 MANIFEST = "manifest.csv"
@@ -31,10 +31,25 @@ def read_data(source: Any, options: DataOptions, name: str | None = None) -> Tab
     if options.kind == "images":
         return read_images(source, options, name)
     if holds_images(source):
+        what = "a folder" if isinstance(source, str | os.PathLike) and Path(source).is_dir() else "of images"
         raise InputError(
-            f'{name or source} is not a table.\nName a table\'s file, or set kind = "images" under [data].'
+            f"{name or source} is {what}, and the study is of tables.\n"
+            'Name each site\'s file, or set kind = "images" under [data].'
         )
     return read_table(source, name)
+
+
+def read_either(path: Path) -> Table:
+    """With no study to go by: images, if it is or lists some."""
+    options = DataOptions(kind="images")
+    if holds_images(path):
+        return read_images(path, options)
+    table = read_table(path)
+    if "file" in table.columns:
+        firsts = [text.replace("\\", "/") for text in table.columns["file"].texts.head(20) if text]
+        if any(os.path.exists(path.parent / text) for text in firsts):  # noqa: PTH110
+            return _from_manifest(table, path.absolute().parent, options)
+    return table
 
 
 def holds_images(source: Any) -> bool:
@@ -75,30 +90,32 @@ def _from_folders(root: Path, name: str, options: DataOptions) -> Images:
     """CLASS/..., or train/CLASS/... and so on."""
     if options.mask is not None:
         raise InputError(f'{name} has no {MANIFEST}.\nList each image under "file", and its mask beside it.')
-    files = {_shown(path.relative_to(root).as_posix()): path for path in files_under(root)}
+    files = {shown(path.relative_to(root).as_posix()): path for path in files_under(root)}
     notes = {file for file, path in files.items() if NOTES.fullmatch(path.name)}
     scans = [scan_of(file, path) for file, path in files.items() if file not in notes]
     if not scans:
         raise InputError(f"{name} holds no images.\nName a folder with a folder of images for each class.")
     scans = list(as_series(scans)) if options.volumes == "whole" else scans
-    folders = [Path(scan.paths[0]).relative_to(root).parts[:-1] for scan in scans]
-    split = all(parts and parts[0].lower() in SIDES for parts in folders)
+    folders = [scan.files[0].relative_to(root).parts[:-1] for scan in scans]
+    tops = {parts[0] for parts in folders if parts}
+    strays = sorted(top for top in tops if top.lower() not in SIDES)
+    split = len(strays) < len(tops)
+    if split and strays:
+        raise InputError(
+            f"{name} has folders for a split, and also {quoted(shown(strays[0]))}.\n"
+            "Move that folder under train, val or test, or out of the way."
+        )
     columns = {"file": [scan.name for scan in scans]}
     for depth, title in enumerate(["split"] * split + ["label", "folder"]):
-        if any(cells := [_shown("".join(parts[depth : depth + 1])) for parts in folders]):
+        if any(cells := [shown("".join(parts[depth : depth + 1])) for parts in folders]):
             columns[title] = cells
     images = _images(_listed(pl.DataFrame(columns), name, options), scans, options, split=True)
     return replace(images, passed_over=tuple(sorted(notes)))
 
 
-def _shown(name: str) -> str:
-    """A file's name need not be valid text."""
-    return os.fsencode(name).decode(errors="backslashreplace")
-
-
 def _listed(frame: pl.DataFrame, name: str, options: DataOptions) -> Table:
     """These sources have no header to name the label, so it takes the study's name for it."""
-    known = fold(options.label) in map(fold, frame.columns)
+    known = fold(options.label) in ["patient", *map(fold, frame.columns)]
     named = frame if known else frame.rename({"label": options.label}, strict=False)
     return replace(read_table(named, name), unit="image")
 
@@ -146,12 +163,12 @@ def _images(table: Table, scans: list[Scan], options: DataOptions, *, split: boo
         columns[fold(title)] = Cells.read(title, pl.Series(cells, dtype=pl.String))
 
     own = table.as_studied(options.rename, {}, None).columns.get("patient")
-    if own is None and any(scan.header.patient for scan in scans):
+    if own is None and "patient" not in columns and any(scan.header.patient for scan in scans):
         add("patient", [scan.header.patient for scan in scans])
     named = np.full(len(scans), "") if own is None else np.where(own.blank, "", own.keys)[own.codes]
     groups = zip(named.tolist(), scans, strict=True)
     add(GROUP, [f"#{key or scan.header.patient or scan.header.visit or scan.name}" for key, scan in groups])
     if options.mask is not None:
-        add(options.label, ["1"] * len(scans))  # the masks are the outcome, and every row has one
+        add("label", ["1"] * len(scans))  # the masks are the outcome, and every row has one
     implied = {"patient": GROUP} | ({"split": "split"} if split and "split" in columns else {})
     return Images(table.name, columns, table.lines, table.unit, implied, tuple(scans))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import nibabel
@@ -15,7 +16,7 @@ from medquorum.data.images.scan import Header, Raw, Unusable
 TO_DICOM = np.array([-1, -1, 1])  # NIfTI's x and y run the other way
 
 
-def header(paths: Sequence[str]) -> Header:
+def header(paths: Sequence[Path]) -> Header:
     image: Any = nibabel.load(paths[0])
     if image.get_data_dtype().kind not in "iuf":
         raise Unusable("holds colours or complex numbers. Save one real number a voxel")
@@ -23,7 +24,7 @@ def header(paths: Sequence[str]) -> Header:
     return Header((depth, height, width), channels, measured=True)
 
 
-def read(paths: Sequence[str], pixels: Pixels, *, mask: bool) -> Raw:
+def read(paths: Sequence[Path], pixels: Pixels, *, mask: bool) -> Raw:
     image: Any = nibabel.load(paths[0], mmap=False)
     return Raw(_arranged(image.get_fdata(dtype=np.float32), image))
 

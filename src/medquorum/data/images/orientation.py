@@ -14,5 +14,5 @@ def upright(values: NDArray[Any], directions: Floats) -> NDArray[Any]:
     """`directions` has a row for each of the first three axes: where it points, in DICOM's x, y and z."""
     along = (directions / np.linalg.norm(directions, axis=1, keepdims=True))[:, ::-1]
     order = max(permutations(range(3)), key=lambda axes: np.abs(along[axes, range(3)]).sum())
-    backwards = np.flatnonzero(along[order, range(3)] < 0).tolist()
+    backwards = tuple(np.flatnonzero(along[order, range(3)] < 0).tolist())
     return np.flip(values.transpose(*order, 3), backwards)

@@ -1,6 +1,7 @@
 """PNG, JPEG, TIFF and the like. The pages of a TIFF are a volume's slices."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ MEASURED = ("I", "F")
 QUARTER_TURNS = (5, 6, 7, 8)
 
 
-def header(paths: Sequence[str]) -> Header:
+def header(paths: Sequence[Path]) -> Header:
     with Image.open(paths[0], formats=FORMATS) as image:
         width, height = image.size
         # Pillow turns a TIFF by itself, and would decode a whole PNG to look for a late EXIF block.
@@ -27,7 +28,7 @@ def header(paths: Sequence[str]) -> Header:
     return Header(size, channels, narrow=not mode.startswith(MEASURED), measured=mode in MEASURED)
 
 
-def read(paths: Sequence[str], pixels: Pixels, *, mask: bool) -> Raw:
+def read(paths: Sequence[Path], pixels: Pixels, *, mask: bool) -> Raw:
     with Image.open(paths[0], formats=FORMATS) as image:
         mode, tags = image.mode, getattr(image, "tag_v2", {})
         white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0

@@ -1,7 +1,9 @@
 """One input: a picture, a video, a volume or a DICOM series."""
 
 import math
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -50,8 +52,8 @@ def check_size(frames: int, height: int, width: int, channels: int) -> None:
 class Scan(msgspec.Struct, frozen=True, array_like=True, gc=False):
     name: str
     """As the user wrote it, or would."""
-    paths: tuple[str, ...] = ()
-    """Several for a DICOM series."""
+    paths: tuple[bytes, ...] = ()
+    """Several for a DICOM series. As the file system has them, which need not be valid text."""
     format: Format = "pictures"
     header: Header = Header((1, 1, 1), 1)
     content: bytes = b""
@@ -61,6 +63,10 @@ class Scan(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """With `member`, its place in an .npz file."""
     mask: "Scan | None" = None
     fault: str = ""
+
+    @property
+    def files(self) -> list[Path]:
+        return [Path(os.fsdecode(path)) for path in self.paths]
 
 
 @dataclass(frozen=True)

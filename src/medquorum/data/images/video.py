@@ -14,7 +14,7 @@ from medquorum.data.images.scan import MAX_PIXELS, Header, Raw, Unusable, check_
 CONTAINERS = "mov,avi,matroska,mpeg,mpegts,mpegvideo,asf,gif"
 
 
-def header(paths: Sequence[str]) -> Header:
+def header(paths: Sequence[Path]) -> Header:
     with _frames(paths[0]) as (_, frames):
         first = next(frames, None)
         if first is None:
@@ -23,7 +23,7 @@ def header(paths: Sequence[str]) -> Header:
         return Header((1, height, width), 1 if first.format.name.startswith("gray") else 3, narrow=True)
 
 
-def read(paths: Sequence[str], pixels: Pixels, *, mask: bool) -> Raw:
+def read(paths: Sequence[Path], pixels: Pixels, *, mask: bool) -> Raw:
     with _frames(paths[0]) as (rate, frames):
         timed = ((i / rate if frame.time is None else frame.time, frame) for i, frame in enumerate(frames))
         kept = []
@@ -36,9 +36,9 @@ def read(paths: Sequence[str], pixels: Pixels, *, mask: bool) -> Raw:
 
 
 @contextmanager
-def _frames(path: str) -> Iterator[tuple[float, Iterator[av.VideoFrame]]]:
+def _frames(path: Path) -> Iterator[tuple[float, Iterator[av.VideoFrame]]]:
     limits = {"format_whitelist": CONTAINERS, "max_pixels": str(MAX_PIXELS)}
-    with Path(path).open("rb") as file, av.open(file, "r", options=limits) as container:
+    with path.open("rb") as file, av.open(file, "r", options=limits) as container:
         if not container.streams.video:
             raise Unusable("has no video in it. Remove it")
         stream = container.streams.video[0]

@@ -10,6 +10,7 @@ import msgspec
 
 from medquorum.collective.session import Session
 from medquorum.collective.step import Seat
+from medquorum.data.images.source import cached_in
 from medquorum.data.tables import Table
 from medquorum.errors import InputError, MedquorumError, StudyStopped
 from medquorum.ledger.consortium import ConsortiumRules, Finish, Proposal, Request
@@ -79,7 +80,7 @@ class Attendance:
                 f'the data set "{consent.dataset}" or its opt-out list has changed since the approval. '
                 f"Put the approved file back, or {other_way}."
             )
-        return usable.table
+        return cached_in(usable.table, self.case.folder / "images")
 
     async def _attend(self, table: Table | None) -> None:
         case, options = self.case, self.case.study.aggregation

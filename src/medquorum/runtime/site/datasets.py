@@ -8,7 +8,10 @@ import msgspec
 import numpy as np
 
 from medquorum.data.cells import Cells
+from medquorum.data.images.listing import read_data, read_either
+from medquorum.data.images.source import Images
 from medquorum.data.options import DataOptions, fold
+from medquorum.data.splits import patients_of
 from medquorum.data.tables import Table, read_table
 from medquorum.errors import InputError
 from medquorum.runtime.site.home import Home, read_json, write_whole
@@ -72,9 +75,9 @@ def find(home: Home, name: str) -> Dataset:
     return known[name]
 
 
-def read(dataset: Dataset) -> Usable:
-    """The rows that studies may use."""
-    table = read_table(dataset.path)
+def read(dataset: Dataset, options: DataOptions | None = None) -> Usable:
+    """The rows that studies may use, as the study with these `options` reads them."""
+    table = read_either(Path(dataset.path)) if options is None else read_data(dataset.path, options)
     if dataset.patient is None:
         return Usable(table)
     why, fix = "is registered as naming the patient", "Put that name in its header row"
@@ -121,6 +124,10 @@ def _spellings(table: Table, cells: Cells) -> list[set[str]]:
 
 def miscounts_patients(dataset: Dataset, table: Table, options: DataOptions) -> bool:
     """Whether a study would take one patient's rows for several patients, and so get round `min_cell`."""
+    if isinstance(table, Images):  # Their headers may name the patients, whatever was registered.
+        own = table.columns[fold(dataset.patient or table.implied["patient"])].ranks()
+        used = patients_of(table.as_studied(options.rename, {}, None), options)
+        return len(np.unique(np.column_stack([own, used]), axis=0)) > len(np.unique(own))
     if dataset.patient is None:
         return False
     key = fold(dataset.patient)

@@ -21,8 +21,9 @@ from medquorum.errors import InputError
 from medquorum.ledger.consortium import Approve, Leave, Proposal, Propose, Words
 from medquorum.ledger.store import Store
 from medquorum.ledger.study import Charter
+from medquorum.models import supplies
 from medquorum.runtime import folder
-from medquorum.runtime.compatibility import usable_study
+from medquorum.runtime.compatibility import compatible_study, usable_study
 from medquorum.runtime.new_files import refuse_content
 from medquorum.runtime.participant import BLOBS, STORE, charter_of
 from medquorum.runtime.site import datasets
@@ -97,7 +98,9 @@ class Case:
     def study(self) -> Study:
         """Checked here as a study file would be, since its proposer is not trusted."""
         try:
-            return usable_study(msgspec.json.decode(self.brief.study, type=dict), len(self.proposal.cards))
+            return compatible_study(
+                msgspec.json.decode(self.brief.study, type=dict), len(self.proposal.cards)
+            )
         except (ValueError, RecursionError) as error:
             raise InputError(f"study {self.short} cannot run on this release: {error}") from None
 
@@ -148,12 +151,15 @@ class Case:
                 f"this site's policy refuses study {self.short}: {'; '.join(objections)}.\n"
                 f"Decline the study, or change {self.home.settings_file}."
             )
+        supplies.look_in(self.home.folder / "models")
+        supplies.pinned(self.study.model)  # A missing or changed file is named now, not in mid-study.
         dataset = datasets.find(self.home, name)
-        usable = datasets.read(dataset)
+        usable = datasets.read(dataset, self.study.data)
         if datasets.miscounts_patients(dataset, usable.table, self.study.data):
+            column = dataset.patient or "patient"
             raise InputError(
                 f'patients have several rows in "{name}", and study {self.short} would count each row '
-                f'towards min_cell.\nDecline it, and ask for a study with patient = "{dataset.patient}".'
+                f'towards min_cell.\nDecline it, and ask for a study with patient = "{column}".'
             )
         return usable, digest(usable.table.digest(), derive("data salt", self.identity.secret, self.secret))
 

@@ -1,0 +1,98 @@
+"""The images' part of a dry run: decode every input, and keep nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+from blake3 import blake3
+from msgspec.structs import replace
+
+from medquorum.data.cohort import Cohort
+from medquorum.data.images import shapes
+from medquorum.data.images.cache import decode_each
+from medquorum.data.images.source import Images
+from medquorum.data.offers import listed
+from medquorum.data.options import fold
+from medquorum.data.splits import SIDES
+from medquorum.data.tables import quoted
+
+MOST_LINES = 200
+
+
+@dataclass(frozen=True)
+class Review:
+    problems: list[str]
+    warnings: list[str]
+    facts: list[str]
+
+
+def review(everything: Images, used: Images, cohort: Cohort) -> Review:
+    """`used` is the cohort's table: those of `everything` that have a label."""
+    options = cohort.options
+    sound = np.array([not scan.fault for scan in used.scans])
+    own = shapes.offer(used.where(sound), cohort.patient[sound], options)
+    pixels = shapes.settle({used.name: own}, options)
+    if own.measured is None:  # Other sites will say which kind the study has.
+        pixels = replace(pixels, measured=any(scan.header.measured for scan in used.scans))
+    problems, samples, blank = [], 0, []
+    alike: dict[bytes, list[int]] = {}
+    for decoded in decode_each(used, pixels):
+        if isinstance(decoded, str):
+            problems.append(decoded)
+            continue
+        samples += len(decoded.samples)
+        alike.setdefault(blake3(decoded.samples.tobytes()).digest(), []).append(decoded.row)
+        if decoded.samples.min() == decoded.samples.max():
+            blank.append(used.scans[decoded.row].name)
+
+    warnings = _capped(list(_duplicates(used, cohort, alike)))
+    unlabelled = sorted({scan.name for scan in everything.scans} - {scan.name for scan in used.scans})
+    for names, remark in (
+        (unlabelled, "Without a label, and so left out: {}."),
+        (blank, "Of one shade throughout: {}. Check the files, and data.window."),
+        (used.passed_over, "Not images, and so passed over: {}."),
+    ):
+        warnings += [remark.format(listed(quoted(name, 300) for name in names))] if names else []
+    if "split" in used.columns and not (options.split or options.fold or "split" in used.implied):
+        warnings.append('The column "split" is not used, and the split is random. To use it, set data.split.')
+    if (
+        options.patient is None
+        and len(np.unique(cohort.patient)) == len(used)
+        and "patient" not in used.columns
+    ):
+        warnings.append(
+            "Nothing names the patients, so each input counts as one. If a patient has several, the scores "
+            'will be too high: list the inputs in a manifest with a column "patient".'
+        )
+    size = " x ".join(map(str, pixels.size))
+    values = "their own unit" if pixels.measured and not pixels.window else "brightnesses from 0 to 1"
+    facts = [
+        f"{len(used):,} inputs give {samples:,} samples, with values in {values}.",
+        f"This site alone would read them at {size} pixels, in {pixels.channels} channel(s).",
+    ]
+    return Review(_capped(sorted(problems)), warnings, facts)
+
+
+def _duplicates(used: Images, cohort: Cohort, alike: dict[bytes, list[int]]) -> Iterator[str]:
+    options = cohort.options
+    column = None if options.fold else options.split or used.implied.get("split")
+    sides = None
+    if column is not None:
+        sides = np.array([*SIDES.values(), -1, -1])[used.columns[fold(column)].positions(list(SIDES))]
+    label = cohort.cells(options.label).ranks()
+    for rows in sorted(sorted(rows) for rows in alike.values() if len(rows) > 1):
+        remarks = {
+            "in different splits": sides is not None and np.ptp(sides[rows]) > 0,
+            "under different patients, so a split may part them": sides is None
+            and np.ptp(cohort.patient[rows]) > 0,
+            "with different labels": np.ptp(label[rows]) > 0,
+        }
+        if said := list(compress(remarks, remarks.values())):
+            names = listed(quoted(used.scans[row].name, 300) for row in rows)
+            yield f"{names} are duplicates, {' and '.join(said)}."
+
+
+def _capped(lines: list[str]) -> list[str]:
+    more = len(lines) - MOST_LINES
+    return lines if more <= 0 else [*lines[:MOST_LINES], f"There are {more:,} more like these."]
