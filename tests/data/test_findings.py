@@ -72,4 +72,4 @@ def test_a_constant_measurement_may_be_a_missing_code():
 def test_a_table_with_no_usable_row_is_a_problem():
     assert "no row with a value" in findings({"a": Y * 2.5, "y": np.nan}).problems[0]
     halves = {"a": np.where(Y, Y * 2.5, np.nan), "b": np.where(Y, np.nan, 2.5)}
-    assert "no row with all features" in findings(halves, missing="drop").problems[0]
+    assert "No row has all features" in " ".join(findings(halves, missing="drop").warnings)

@@ -191,6 +191,13 @@ def test_missing_rows_and_columns_are_named():
         run(frames, features=["age", "chol"])
 
 
+def test_a_site_with_no_complete_row_sits_out_if_enough_remain():
+    frames = hospitals((100, 100, 100, 100))
+    results = run(frames | {"c": frames["c"].assign(chol=np.nan)}, missing="drop")
+    assert results["a"].totals.rows == sum(len(frames[name].dropna()) for name in "abd")
+    assert "No row has all features at c" in said(results["a"])
+
+
 def test_a_site_with_one_row_takes_part():
     frames = hospitals((100, 100, 100, 1))
     assert run(frames)["d"].rows.x.shape == (1, 5)
@@ -355,10 +362,10 @@ def test_the_column_that_names_the_sites_may_be_excluded_too():
     [
         (lambda frame: frame[:0], {}, 'c has no row with a value of "y"'),
         (lambda frame: frame.assign(y=np.nan), {}, 'c has no row with a value of "y"'),
-        (lambda frame: frame.assign(chol=np.nan), {"missing": "drop"}, "c has no row with all features"),
+        (lambda frame: frame.assign(chol=np.nan), {"missing": "drop"}, "No row has all features at c"),
     ],
 )
 def test_a_site_that_would_hide_nobody_is_refused(change, options, words):
-    frames = hospitals()
+    frames = hospitals((100, 100, 100))
     with pytest.raises(InputError, match=words):
         run(frames | {"c": change(frames["c"])}, **options)
