@@ -13,7 +13,7 @@ import os
 import tempfile
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import msgspec
@@ -151,12 +151,21 @@ def stacked(parts):
     return Rows(np.vstack([p.x for p in parts]), np.hstack([p.y for p in parts]), np.hstack(patients))
 
 
-def settings(arguments):
+def settings(arguments, suits=lambda consortium: True):
+    """Each table, cut and number of sites, with the first seeds that suit."""
     for name in arguments.tables:
-        for skew, count in [(None, 4)] if name == "hospitals" else product([None, 0.5], arguments.sites):
-            seeds = range(1, arguments.seeds + 1)
-            label = [name, "real" if name == "hospitals" else "skew" if skew else "even", count]
-            yield label, [Consortium(name, skew, count, s, arguments.model, arguments.masked) for s in seeds]
+        for how, count in [("real", 4)] if name == "hospitals" else product(arguments.cuts, arguments.sites):
+            skew = 0.5 if how == "skew" else None
+            cuts = (
+                Consortium(name, skew, count, s, arguments.model, arguments.masked) for s in range(1, 100)
+            )
+            yield [name, how, count], list(islice(filter(suits, cuts), arguments.seeds))
+
+
+def all_honest_sites_train(consortium):
+    """An honest site under min_cell sits out. With f attackers too no quorum is left, so a study pauses."""
+    honest = consortium.prepared.keys() - consortium.attackers
+    return all(consortium.prepared[site].train.patients >= consortium.study.data.min_cell for site in honest)
 
 
 def line(*cells):
@@ -172,7 +181,7 @@ def attacked(arguments):
     """Mean AUC over the seeds, in bold where it is more than 0.02 below the same rule's clean run."""
     header("Rule", "clean", *KINDS, "Backdoor success (clean)")
     losses = []
-    for label, consortia in settings(arguments):
+    for label, consortia in settings(arguments, all_honest_sites_train):
         for rule in arguments.rules:
             scores = {kind: [each.score(rule, kind) for each in consortia] for kind in (None, *KINDS)}
             auc = {kind: np.array([score.auc for score in runs]) for kind, runs in scores.items()}
@@ -208,6 +217,7 @@ if __name__ == "__main__":
     parser.add_argument("measure", choices=["attacked", "clean"])
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES[:3])
     parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
+    parser.add_argument("--cuts", nargs="+", choices=["even", "skew"], default=["even", "skew"])
     parser.add_argument("--sites", nargs="+", type=int, default=[4, 7, 10])
     parser.add_argument("--model", choices=["logistic", "mlp"], default="logistic")
     parser.add_argument("--seeds", type=int, default=3)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -76,11 +77,14 @@ def test_a_site_that_turns_later_is_left_out_once_the_model_gets_worse():
     assert "pointed against" in found[-1]["c"]
 
 
-def test_suspicion_never_skips_a_round():
-    updates = agreeing(7) * np.array([[-1], [-0.2], *[[1]] * 5])
-    assert set(auto(evidence(updates), Memory())) == {"a", "b"}
-    assert set(auto(evidence(updates, spare=1), Memory())) == {"a"}
-    assert auto(evidence(updates, spare=0), Memory()) == {}
+def test_a_suspect_stays_out_while_an_honest_site_is_away():
+    updates = agreeing(4) * [[-1], [1], [1], [1]]
+    away = replace(evidence(updates[:3] / 10, spare=0), faults=1)
+    assert set(auto(away, Memory().after(evidence(updates)))) == {"a"}
+
+
+def test_an_empty_update_does_not_cost_a_round():
+    assert auto(evidence(agreeing(4) * [[0], [1], [1], [1]], spare=0), Memory()) == {}
 
 
 def test_copies_and_empty_updates():

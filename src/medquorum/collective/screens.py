@@ -149,18 +149,19 @@ def _farthest(now: Evidence, count: int) -> dict[str, str]:
 
 
 def auto(now: Evidence, past: Memory) -> dict[str, str]:
-    """The norm bound, and then suspects, strongest evidence first, as far as f and the spare sites allow."""
+    """The norm bound, and then up to f suspects, strongest evidence first, even if the round is lost."""
     excluded, memory = norm(now, past), past.after(now)
     suspects = _copies(now)
     for site in sorted(now.sites, key=memory.standing):
         if memory.standing(site) < OPPOSED:
             suspects.setdefault(site, "its updates pointed against the direction that most sites agreed on")
-    for site, length in zip(now.sites, now.lengths, strict=True):
-        if length < NEGLIGIBLE * now.typical:
-            suspects.setdefault(site, "its update was empty")
     for site, reason in suspects.items():
-        if len(excluded) < min(now.faults, now.spare):
+        if len(excluded) < now.faults:
             excluded.setdefault(site, reason)
+    # An empty update does no harm, so it is not worth a round.
+    for site, length in zip(now.sites, now.lengths, strict=True):
+        if length < NEGLIGIBLE * now.typical and len(excluded) < min(now.faults, now.spare):
+            excluded.setdefault(site, "its update was empty")
     return excluded
 
 
