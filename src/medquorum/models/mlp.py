@@ -22,11 +22,16 @@ BIAS_INPUT = 0.5
 """What a bias multiplies, in place of 1. Outcome rates differ between honest hospitals more than anything
 else does, and at full strength that difference would hide whether they agree on the rest."""
 
-HIDDEN_CENTRE = 0.4
-"""The mean of a rectified standard normal."""
+HIDDEN_CENTRE, HIDDEN_VARIANCE = 0.4, 0.34
+"""Of a rectified standard normal. Every hidden unit starts as one, so that its output really is centred."""
 
 HIDDEN_DECAY = 20.0
 """A network's ridge penalty on the summed loss, so that it matters less the more patients there are."""
+
+
+def uniform(stream: np.random.PCG64, shape: tuple[int, ...]) -> Floats:
+    """From -1 to 1. NumPy promises the same raw stream in every version, but not the same distributions."""
+    return (stream.random_raw(shape) >> np.uint64(11)) * 2.0**-52 - 1
 
 
 @dataclass(frozen=True)
@@ -41,12 +46,12 @@ class Network:
     def start(self, seed: int) -> Floats:
         """Random hidden weights, and an output that predicts the outcome's mean."""
         parameters = np.zeros(self.size)
-        # NumPy promises the same raw stream in every version, but not the same distributions.
         stream = np.random.PCG64(seed % 2**64)
-        for block in self._blocks(parameters)[:-1]:
+        for depth, block in enumerate(self._blocks(parameters)[:-1]):
             weights = block[:, :-1]
             uniform = (stream.random_raw(weights.shape) >> np.uint64(11)) * 2.0**-52 - 1
-            weights[:] = uniform * math.sqrt(3 / max(1, weights.shape[1]))
+            variance = max(1, weights.shape[1]) * (HIDDEN_VARIANCE if depth else 1)
+            weights[:] = uniform * math.sqrt(3 / variance)
         return parameters
 
     def pace(self, progress: float) -> Floats:
@@ -69,6 +74,11 @@ class Network:
     def loss(self, parameters: Floats, rows: Rows) -> float:
         layers = self._layers(parameters)
         return self._objective(parameters, layers, _forward(layers, rows.x)[-1], rows)[0]
+
+    def plain_loss(self, parameters: Floats, rows: Rows) -> float:
+        """The mean per row without penalties, and in standard units if the outcome has units."""
+        total, _ = FAMILIES[self.options.name].loss(_forward(self._layers(parameters), rows.x)[-1], rows)
+        return total / len(rows) / (self.units.curvature if self.options.outcome in ("value", "count") else 1)
 
     def gradient(self, parameters: Floats, rows: Rows) -> tuple[float, Floats]:
         layers = self._layers(parameters)
