@@ -54,7 +54,7 @@ def register(commands: Commands) -> None:
         ("stop", "stopped", "End a study that this site proposed"),
     ):
         leave = on_one(command, partial(_leave, how=how), does)  # type: ignore[arg-type]
-        leave.add_argument("--reason", type=words, default="", metavar="TEXT", help="for the other sites")
+        leave.add_argument("--reason", type=words, metavar="TEXT", help="for the other sites")
     on_one("follow", _follow, "Show a study's progress until it ends")
     on_one("resume", _resume, "Agree to go on after a pause")
     export = on_one("export", _export, "Write a finished study's run folder")
@@ -176,7 +176,9 @@ def _leave(args: argparse.Namespace, how: Literal["declined", "withdrew", "stopp
     from medquorum.runtime.site.proposals import leave
 
     desk, case = _case(args)
-    report_sent(desk, f"That {desk.name} {how} (study {case.short})", leave(desk, case, how, args.reason))
+    report_sent(
+        desk, f"That {desk.name} {how} (study {case.short})", leave(desk, case, how, args.reason or "")
+    )
 
 
 def _follow(args: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import ssl
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,8 +46,8 @@ def _read(path: Path) -> bytes:
 
 def read_card(path: Path) -> Card:
     try:
-        return msgspec.json.decode(_read(path), type=Card)
-    except msgspec.DecodeError as error:
+        return msgspec.json.decode(_read(path).removeprefix(BOM_UTF8), type=Card)
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise InputError(f"{path} is not a site's public card: {error}. Ask the site for it again.") from None
 
 

@@ -32,8 +32,8 @@ class Brokers(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def read_brokers(path: Path) -> Brokers:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Brokers)
-    except (OSError, msgspec.DecodeError) as error:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Brokers)
+    except (OSError, ValueError) as error:
         raise InputError(
             f"{path} cannot be read as a list of brokers: {error}.\n"
             "Use the brokers.json that `medquorum broker init` wrote."
