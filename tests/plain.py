@@ -2,6 +2,9 @@
 
 import asyncio
 import math
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 import numpy as np
@@ -25,6 +28,11 @@ class PlainSites:
     @property
     def geometry(self):
         return self._survey.geometry()
+
+    @cached_property
+    def folder(self):
+        self._scratch = TemporaryDirectory()
+        return Path(self._scratch.name)
 
     async def _exchange(self, topic, value):
         self._table[self.name] = topic, value

@@ -21,7 +21,7 @@ from medquorum.ledger.messages import Block, Entry, canonical
 from medquorum.ledger.study import Verdict
 from medquorum.runtime.audit import verify
 from medquorum.runtime.search import entries
-from medquorum.training.joint import Momentum
+from medquorum.training.joint import Joint
 from tests.runtime.small_runs import AVERAGING, EXACT, contents, simulate
 
 FAULTS = {"attacks": {"north": "scale"}, "drops": {"north": [2]}}
@@ -222,7 +222,7 @@ def test_any_one_byte_changed_fails_the_audit_and_nothing_else(folder):
         (
             AVERAGING,
             {},
-            (Momentum, "after", lambda joint, step: joint),
+            (Joint, "take", lambda joint, step: step),
             "not what the opened updates add up to",
         ),
         (EXACT, FLIPPED, (first_step, "flag", lambda *_: {}), "the screen leaves out harbour"),

@@ -97,9 +97,9 @@ def test_a_slip_is_named_with_its_file_and_fix(file, content, words):
         "[search]",
         'protected = ["sex"]',
         'missing = "multiple"',
-        '[model]\nname = "timm:resnet18"',
-        '[training]\nstrategy = "fedprox"',
-        "[training.fedprox]\nmu = 1",
+        '[model]\nname = "capsule-elm"',
+        '[training]\nstrategy = "gossip"',
+        "[training.gossip]\npeers = 1",
         '[aggregation]\nprotection = "ckks"',
     ],
 )

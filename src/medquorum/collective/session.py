@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -68,6 +69,10 @@ class Session:
     @property
     def geometry(self) -> Geometry:
         return self._course.survey.geometry()
+
+    @property
+    def folder(self) -> Path:
+        return self._seat.blobs.folder.with_name("checkpoints")
 
     async def sum(
         self, values: Sequence[ArrayLike], topic: str, *, is_round: bool = False

@@ -9,6 +9,7 @@ read it, so it never holds a column name or a figure.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -53,6 +54,10 @@ class Sites(Protocol):
     @property
     def geometry(self) -> "Geometry":
         """What the screen has seen of the updates so far."""
+
+    @property
+    def folder(self) -> Path:
+        """For what this site alone carries through a restart. It may not exist yet, and is never exported."""
 
     async def sum(
         self, values: Sequence[ArrayLike], topic: str, *, is_round: bool = False

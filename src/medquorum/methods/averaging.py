@@ -1,27 +1,25 @@
-"""Federated averaging (McMahan et al. 2017), and an auditor's replay of it."""
+"""Training a NumPy model by averaging, and an auditor's replay of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from medquorum.collective.sites import Floats, Sites
+from medquorum.collective.sites import Sites
 from medquorum.data.schema import Schema
-from medquorum.errors import AuditFailed, InputError, StudyStopped
+from medquorum.errors import AuditFailed, InputError
+from medquorum.methods import rounds
 from medquorum.methods.schema import Prepared
 from medquorum.models.coefficients import Coefficient, in_own_units
 from medquorum.models.families import outputs
 from medquorum.models.fitted import Fitted
 from medquorum.models.mlp import Network
 from medquorum.models.options import ModelOptions
-from medquorum.models.rows import Rows
 from medquorum.models.units import Units
-from medquorum.training.joint import Momentum
-from medquorum.training.local import descend, randomness
+from medquorum.training.joint import Joint, momentum
+from medquorum.training.local import NumPyLearner
 from medquorum.training.options import TrainingOptions
+from medquorum.training.strategies import Correction
 
 FIRST_BOUND = 1.0
 """In standard units, where a whole regression is seldom longer."""
@@ -31,7 +29,6 @@ UNSETTLED = 0.02
 
 MOST_PARAMETERS = 20_000_000
 UNITS_TOPIC = "standard units"
-UPDATE_TOPIC = "update"
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,7 @@ class Averaged:
     alone: Fitted | None
     """The same model trained on this site's rows alone. It never leaves the site."""
     notes: list[str]
+    learning: list[rounds.LearningPoint]
 
 
 async def fit_by_averaging(
@@ -54,64 +52,38 @@ async def fit_by_averaging(
             f"The model would have {network.size:,} parameters, and the most is {MOST_PARAMETERS:,}. "
             "Give model.hidden fewer or narrower layers."
         )
-    rows = prepared.train
-    patients = rows.patients if rows.patients >= min_cell else 0
-    # Sites are weighted by patients, but the pooled loss counts rows.
-    density = len(rows) / max(1, patients) * prepared.totals.patients / prepared.totals.rows
-
-    def update(joint: Momentum, round: int) -> Floats:
-        move = descend(network, joint.parameters, rows, training, round, randomness(seed, sites.name, round))
-        move -= _shrinkage(network, training, joint)
-        return _clipped(density * network.pace((round - 1) / training.rounds) * move, sites.bound)
-
-    joint = Momentum(network.start(seed), training.inertia)
-    await sites.start_averaging(patients, network.size, FIRST_BOUND)
-    skipped, slope = 0, 0.0
-    for round in range(1, training.rounds + 1):
-        step = await sites.average(partial(update, joint, round))
-        if step is None:
-            skipped += 1
-        else:
-            move = step + _shrinkage(network, training, joint)
-            joint = joint.after(move)
-            slope = float(np.abs(move).max()) / (training.rate(round) * training.local_steps)
-    if skipped == training.rounds:
-        raise StudyStopped("Every round was skipped, so there is no model. The ledger gives the reasons.")
-    await sites.leave_out_absent()
-
-    saved = network.fitted(joint.parameters)
-    scored = patients and len(prepared.test)
-    alone = _train_alone(network, rows, training, seed, sites.name) if scored else None
-    return Averaged(
-        saved, _coefficients(saved, prepared.schema), alone, _notes(model, training, skipped, slope)
+    options = _settled(training)
+    learner = NumPyLearner(network, prepared.train, prepared.val, options, seed, sites.name)
+    joint = _joint(network, options, seed)
+    trained = await rounds.train(
+        sites, prepared, learner, joint, options, FIRST_BOUND, min_cell, network.pace
     )
+
+    saved = network.fitted(trained.values)
+    scored = prepared.train.patients >= min_cell and len(prepared.test)
+    alone = _train_alone(learner) if scored else None
+    notes = _notes(model, options, 0 if options.patience and joint.stale else trained.slope) + trained.notes
+    return Averaged(saved, _coefficients(saved, prepared.schema), alone, notes, trained.learning)
 
 
 def replay(
-    opened: Iterable[tuple[str, Sequence[NDArray[Any]]]],
+    opened: rounds.Opened,
     schema: Schema,
     model: ModelOptions,
     training: TrainingOptions,
     seed: int,
     saved: Fitted,
     coefficients: dict[str, Coefficient],
+    learning: Sequence[rounds.LearningPoint] = (),
 ) -> None:
     """Raise unless the saved model, to the last bit, and its coefficients follow from what was opened."""
-    network = joint = None
-    for topic, values in opened:
-        if topic == UNITS_TOPIC:
-            network = Network(model, Units.unpack(values[0], outputs(schema.classes)))
-            joint = Momentum(network.start(seed), training.inertia)
-        elif topic == UPDATE_TOPIC and network and joint:
-            if values[0].shape != joint.parameters.shape:
-                raise AuditFailed("An opened update does not have the size of the study's model.")
-            joint = joint.after(values[0] + _shrinkage(network, training, joint))
-    if network is None or joint is None:
+    opened = iter(opened)
+    units = next((values[0] for topic, values in opened if topic == UNITS_TOPIC), None)
+    if units is None:
         raise AuditFailed("The ledger does not hold the start of the averaging.")
-    replayed = network.fitted(joint.parameters).parameters
-    for name in sorted(replayed.keys() | saved.parameters.keys()):
-        if not np.array_equal(replayed.get(name, np.nan), saved.parameters.get(name, np.nan)):
-            raise AuditFailed(f'model.safetensors: "{name}" is not what the opened updates add up to.')
+    network = Network(model, Units.unpack(units, outputs(schema.classes)))
+    values = rounds.replay(opened, _joint(network, _settled(training), seed), learning)
+    rounds.require_same(network.fitted(values).parameters, saved.parameters)
     expected = _coefficients(saved, schema)
     for term in sorted(expected.keys() | coefficients.keys()):
         if expected.get(term) != coefficients.get(term):
@@ -136,32 +108,27 @@ async def _agree_on_units(sites: Sites, prepared: Prepared, model: ModelOptions)
     return Units.unpack(await sites.agree(units.pack(), UNITS_TOPIC), len(units.origin))
 
 
-def _shrinkage(network: Network, training: TrainingOptions, joint: Momentum) -> Floats:
-    """What weight decay adds to every site's move alike. It is taken out of the updates and put back after
-    the average, since it would make a poisoned site seem to agree with the rest.
-    """
-    return -min(1, training.rate(joint.steps + 1) * training.local_steps * network.decay) * joint.parameters
+def _settled(training: TrainingOptions) -> TrainingOptions:
+    """The rates are in standard units."""
+    return training.filled(eta=0.1, local_steps=5, learning_rate=0.2, schedule="linear")
 
 
-def _clipped(update: Floats, bound: float) -> Floats:
-    length = float(np.linalg.norm(update))
-    return update * (bound / length) if length > bound else update
+def _joint(network: Network, options: TrainingOptions, seed: int) -> Joint:
+    return Joint(network.start(seed), network.size, options, options.steps(0, 1) * network.decay)
 
 
-def _train_alone(network: Network, rows: Rows, training: TrainingOptions, seed: int, site: str) -> Fitted:
-    own = Momentum(network.start(seed), training.inertia)
-    for round in range(1, training.rounds + 1):
-        own = own.after(
-            descend(network, own.parameters, rows, training, round, randomness(seed, site, round))
-        )
-    return network.fitted(own.parameters)
+def _train_alone(learner: NumPyLearner) -> Fitted:
+    values, rule = learner.model.start(learner.seed), momentum(learner.options.inertia)
+    for round in range(1, learner.options.rounds + 1):
+        values = values + rule(learner.walk(values, round, Correction()).move)
+    return learner.model.fitted(values)
 
 
 def _coefficients(saved: Fitted, schema: Schema) -> dict[str, Coefficient]:
     return {} if saved.name == "mlp" else in_own_units(saved, schema.terms, schema.classes)
 
 
-def _notes(model: ModelOptions, training: TrainingOptions, skipped: int, slope: float) -> list[str]:
+def _notes(model: ModelOptions, training: TrainingOptions, slope: float) -> list[str]:
     notes = []
     if model.name != "mlp":
         adjusted = "" if model.name == "cox" else " and not adjusted for site"
@@ -174,6 +141,4 @@ def _notes(model: ModelOptions, training: TrainingOptions, skipped: int, slope: 
             f"The model was still changing in the last of its {training.rounds} rounds. "
             "More training.rounds may improve it."
         )
-    if skipped:
-        notes.append(f"{skipped} of {training.rounds} rounds were skipped, so the model may be undertrained.")
     return notes

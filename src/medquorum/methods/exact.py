@@ -98,7 +98,7 @@ def replay(
     schema: Schema,
     model: ModelOptions,
     saved: Fitted,
-    coefficients: Mapping[str, Coefficient],
+    coefficients: Mapping[str, Coefficient] | None,
 ) -> None:
     """Raise unless the model and its coefficients, to the last bit, follow from what was opened.
 
@@ -118,6 +118,8 @@ def replay(
     for name in sorted(fitted.parameters.keys() | saved.parameters.keys()):
         if not np.array_equal(fitted.parameters.get(name, np.nan), saved.parameters.get(name, np.nan)):
             raise AuditFailed(f'model.safetensors: "{name}" is not what the opened sums lead to.')
+    if coefficients is None:  # A frozen network's head publishes none.
+        return
     for term in sorted(inference.coefficients.keys() | coefficients.keys()):
         if inference.coefficients.get(term) != coefficients.get(term):
             raise AuditFailed(f'results.json: the figures for "{term}" do not follow from the opened sums.')

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medquorum.models.options import ModelName
 from medquorum.models.risk_sets import RiskSets
 from medquorum.models.rows import Floats, Rows
 
@@ -73,7 +72,7 @@ LINEAR = Family(_squares, lambda scores: scores[:, 0], None)
 POISSON = Family(_half_deviance, _rates, "rate ratio")
 COX = Family(_partial_likelihood, lambda scores: scores[:, 0], "hazard ratio")
 
-FAMILIES: dict[ModelName, Family] = {
+FAMILIES: dict[str, Family] = {
     "logistic": LOGISTIC,
     "linear": LINEAR,
     "poisson": POISSON,

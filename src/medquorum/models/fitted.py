@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from medquorum.models.families import FAMILIES
-from medquorum.models.options import ModelName
 from medquorum.models.rows import Floats
 
 Parameter = NDArray[np.floating[Any]]
@@ -20,12 +19,12 @@ Layer = tuple[Parameter, Parameter]
 class Fitted:
     """Layers over the encoded terms, with ReLU between them. A regression has one layer."""
 
-    name: ModelName
+    name: str
     parameters: dict[str, Parameter]
     """`0.weight`, `0.bias`, `1.weight` and so on."""
 
     @classmethod
-    def of(cls, name: ModelName, layers: Iterable[Layer]) -> Self:
+    def of(cls, name: str, layers: Iterable[Layer]) -> Self:
         parameters = {}
         for depth, (weight, bias) in enumerate(layers):
             parameters[f"{depth}.weight"] = np.array(weight, order="C")

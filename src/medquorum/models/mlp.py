@@ -49,9 +49,8 @@ class Network:
         stream = np.random.PCG64(seed % 2**64)
         for depth, block in enumerate(self._blocks(parameters)[:-1]):
             weights = block[:, :-1]
-            uniform = (stream.random_raw(weights.shape) >> np.uint64(11)) * 2.0**-52 - 1
             variance = max(1, weights.shape[1]) * (HIDDEN_VARIANCE if depth else 1)
-            weights[:] = uniform * math.sqrt(3 / variance)
+            weights[:] = uniform(stream, weights.shape) * math.sqrt(3 / variance)
         return parameters
 
     def pace(self, progress: float) -> Floats:

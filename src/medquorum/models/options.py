@@ -1,28 +1,61 @@
 """The study file's `[model]` table."""
 
+import re
 from typing import Annotated, Literal
 
 import msgspec
 
-ModelName = Literal["logistic", "linear", "poisson", "cox", "mlp"]
 Outcome = Literal["classes", "value", "count", "event"]
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
-_OUTCOMES: dict[ModelName, Outcome] = {
+_OUTCOMES: dict[str, Outcome] = {
     "logistic": "classes",
     "linear": "value",
     "poisson": "count",
     "cox": "event",
     "mlp": "classes",
 }
+BUILT_IN = (*_OUTCOMES, "cnn")
+PRETRAINED = "pretrained"
+
+# No slash or second colon: timm would take either for a place to fetch a model from.
+_TIMM = re.compile(r"timm:([\w.-]+)", re.ASCII)
+_FACTORY = re.compile(r"(?!timm:)[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
 class ModelOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    name: ModelName = "logistic"
+    name: Annotated[str, msgspec.Meta(max_length=200)] = "logistic"
+    """One of `BUILT_IN`, `timm:NAME` or `module:factory`."""
     l2: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 0.0
     """Adds l2 / 2 times the squared standardised coefficients to the mean loss per row."""
     site_effects: Literal["fixed", "none"] = "fixed"
     hidden: tuple[Annotated[int, msgspec.Meta(ge=1, le=4096)], ...] = (64, 64)
+    weights: Annotated[str, msgspec.Meta(min_length=1, max_length=1000)] | None = None
+    """Where training starts: "pretrained" for timm's own, or a safetensors file. Random unless set."""
+    weights_sha256: Sha256 | None = None
+    code_sha256: Sha256 | None = None
+    frozen: bool = False
+    """Keep the network as it is, and fit a logistic head on its features exactly."""
+    pool: Literal["none", "patient"] = "none"
+    """Whether a frozen network's features are averaged over each patient's images."""
 
     @property
     def outcome(self) -> Outcome:
-        return _OUTCOMES[self.name]
+        return _OUTCOMES.get(self.name, "classes")
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.name not in _OUTCOMES
+
+    @property
+    def has_exact_fit(self) -> bool:
+        return self.frozen or not (self.needs_torch or self.name == "mlp")
+
+    @property
+    def timm(self) -> str | None:
+        """timm's name for the model, if it is one of timm's."""
+        return found[1] if (found := _TIMM.fullmatch(self.name)) else None
+
+    @property
+    def own_code(self) -> bool:
+        return bool(_FACTORY.fullmatch(self.name))

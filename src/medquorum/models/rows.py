@@ -31,6 +31,17 @@ class Samples(Protocol):
         """In a segmentation, each pixel's class. There is no axis for channels."""
 
 
+Inputs = Floats | Samples
+
+
+def means_by(groups: NDArray[np.int64], values: Floats) -> Floats:
+    """A row for each group, in their sorted order."""
+    _, owner, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    totals = np.zeros((len(counts), values.shape[1]))
+    np.add.at(totals, owner, values)
+    return totals / counts[:, None]
+
+
 @dataclass(frozen=True)
 class Rows:
     """Any of a site's splits may be empty."""
@@ -51,6 +62,19 @@ class Rows:
     @property
     def patients(self) -> int:
         return len(np.unique(self.patient))
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.x if self.images is None else self.images
+
+    def by_patient(self, values: Floats, classes: int) -> Self:
+        """A row for each patient, whose `x` is their mean of `values`.
+
+        A patient is a case if any of their rows is. Of more classes, theirs is their commonest.
+        """
+        votes = means_by(self.patient, np.eye(classes)[self.y.astype(np.intp)])
+        y = votes[:, 1] > 0 if classes == 2 else votes.argmax(axis=1)
+        return type(self)(means_by(self.patient, values), y.astype(np.float64), np.unique(self.patient))
 
     def take(self, which: NDArray[np.bool_] | NDArray[np.int64] | slice) -> Self:
         time = None if self.time is None else self.time[which]

@@ -6,7 +6,9 @@ import msgspec
 
 from medquorum.collective.options import AggregationOptions
 from medquorum.collective.sites import Geometry, Round
+from medquorum.data.images.pixels import Pixels
 from medquorum.methods.evaluation_figures import Evaluation
+from medquorum.methods.rounds import LearningPoint
 from medquorum.models.coefficients import Coefficient
 from medquorum.models.options import ModelOptions
 
@@ -42,12 +44,16 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     patients: int | None = None
     features: list[str] = []
     """The columns that the model reads."""
+    images: Pixels | None = None
+    """In a study of images, what they are made into. A row is then a picture, frame, slice or volume."""
     metrics: dict[str, float] = {}
     """The same as `evaluation.metrics`."""
     evaluation: Evaluation = Evaluation()
     coefficients: dict[str, Coefficient] = {}
     ratio_name: str | None = None
     rounds: list[Round] = []
+    learning: list[LearningPoint] = []
+    """Empty without validation rows."""
     geometry: Geometry | None = None
     contributions: dict[str, float] = {}
     fairness: dict[str, object] = {}

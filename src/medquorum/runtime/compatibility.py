@@ -1,21 +1,38 @@
 """The one table of which options go together. It needs no data, so it is consulted before any is read."""
 
 from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
 
 import msgspec
 
 from medquorum.collective.robust import COORDINATE_RULES
 from medquorum.collective.roster import MAX_SITES
+from medquorum.data.options import IMAGE_KEYS, TABLE_KEYS, DataOptions
 from medquorum.errors import InputError
-from medquorum.models.options import ModelOptions
+from medquorum.models import supplies
+from medquorum.models.options import BUILT_IN, PRETRAINED, ModelOptions
+from medquorum.runtime.spelling import unknown_choice
 from medquorum.runtime.study import Study, StudySource, origin, read_study
-from medquorum.training.options import TrainingOptions
+from medquorum.training.options import FOR_NETWORKS, TrainingOptions
+from medquorum.training.strategies import PLAIN_STEPS
 
 
 def usable_study(source: StudySource, sites: int | None) -> Study:
+    """The user's own study, with the hashes of the code and weights that it names. Nothing is imported."""
+    study = compatible_study(source, sites)
+    if isinstance(source, str | PathLike) and (study.model.own_code or study.model.weights):
+        supplies.look_in(Path(source).parent)
+    try:
+        return msgspec.structs.replace(study, model=supplies.pinned(study.model))
+    except InputError as error:
+        raise InputError(f"{origin(source)}: {error}") from None
+
+
+def compatible_study(source: StudySource, sites: int | None) -> Study:
     """Read a study, and refuse it unless it can run among so many sites. None is for "not known yet"."""
     study = read_study(source)
-    for clashes, message in _rules(study, sites):
+    for clashes, message in (*_network_rules(study), *_rules(study, sites)):
         if clashes:
             raise InputError(f"{origin(source)}: {message}")
     return study
@@ -49,9 +66,15 @@ def _rules(study: Study, sites: int | None) -> Iterator[tuple[bool, str]]:
         'Use screen = "auto", or set strategy = "fedavg" under [training].',
     )
     yield (
-        study.exact and model.name == "mlp",
-        'strategy = "newton" fits regressions, not "mlp".\nUse strategy = "fedavg", or leave it out.',
+        study.exact and not model.has_exact_fit,
+        f'strategy = "newton" fits regressions, not "{model.name}".\nUse "fedavg", or leave it out.',
     )
+    unset = DataOptions()
+    for key in TABLE_KEYS if data.kind == "images" else IMAGE_KEYS:
+        yield (
+            getattr(data, key) != getattr(unset, key),
+            f'data.{key} has no meaning with kind = "{data.kind}".\nRemove it, or change data.kind.',
+        )
     yield (
         model.name == "cox" and data.time is None,
         'a Cox model needs follow-up time.\nUnder [data], write time = "its column". The label is the event.',
@@ -72,8 +95,8 @@ def _rules(study: Study, sites: int | None) -> Iterator[tuple[bool, str]]:
         'Remove them, or set name = "logistic" under [model].',
     )
     yield (
-        model.name == "mlp" and model.l2 > 0,
-        'model.l2 is for regressions, and the model is "mlp".\nRemove it.',
+        not model.has_exact_fit and model.l2 > 0,
+        f'model.l2 is for regressions, and the model is "{model.name}".\nRemove it.',
     )
     yield (
         model.name != "mlp" and model.hidden != ModelOptions().hidden,
@@ -81,13 +104,82 @@ def _rules(study: Study, sites: int | None) -> Iterator[tuple[bool, str]]:
     )
 
 
+def _network_rules(study: Study) -> Iterator[tuple[bool, str]]:
+    data, model, training = study.data, study.model, study.training
+    images, name = data.kind == "images", model.name
+    yield (
+        name not in BUILT_IN and not (model.timm or model.own_code),
+        unknown_choice("model.name", name, [*BUILT_IN, "timm:NAME", "module:factory"]),
+    )
+    yield (
+        images and not model.needs_torch,
+        f'"{name}" is a model for tables, and the data are images.\n'
+        'Use "cnn", or put a logistic head on a pretrained network with frozen = true.',
+    )
+    yield (
+        not images and bool(name == "cnn" or model.timm or model.frozen),
+        f'{"model.frozen" if model.frozen else name} is for images.\nSet kind = "images" under [data].',
+    )
+    yield (
+        data.mask is not None and (model.frozen or not model.own_code),
+        'data.mask needs a segmentation network of your own.\nUnder [model], write name = "module:factory".',
+    )
+    yield (
+        bool(model.weights and not model.needs_torch) or (model.weights == PRETRAINED and not model.timm),
+        f'"{name}" has no such weights.\nRemove model.weights, or name a PyTorch model and a file.',
+    )
+    yield (
+        bool((model.weights_sha256 and not model.weights) or (model.code_sha256 and not model.own_code)),
+        "a hash under [model] pins weights or code that the study does not name.\nName them, or remove it.",
+    )
+    yield (
+        model.frozen and (not model.weights or name == "cnn" or not study.exact),
+        "model.frozen fits an exact head on the features of a pretrained timm model, or of your own.\n"
+        'Set model.weights, such as "pretrained", and leave training.strategy out.',
+    )
+    yield (
+        model.pool == "patient" and not model.frozen,
+        "model.pool averages a frozen network's features.\nSet frozen = true, or remove it.",
+    )
+    yield (
+        training.local_steps is not None and training.local_epochs is not None,
+        "training.local_steps and training.local_epochs both say how long a round is.\nRemove one.",
+    )
+    yield (
+        study.strategy in PLAIN_STEPS and training.optimizer == "adam",
+        f'strategy = "{study.strategy}" is defined for SGD only.\nRemove training.optimizer.',
+    )
+    yield (
+        study.strategy in ("fedadam", "fedyogi") and training.momentum is not None,
+        f"{study.strategy} has a momentum of its own.\nSet beta1 under [training.{study.strategy}] instead.",
+    )
+    yield (
+        not images and bool(training.mirror or training.augment not in (None, "none")),
+        "training.augment and training.mirror are for images.\nRemove them.",
+    )
+    yield (
+        data.mask is not None and training.class_weights is not None,
+        "training.class_weights is not for masks.\nWeight the classes in a loss of your own.",
+    )
+    for key in FOR_NETWORKS:
+        yield (
+            not model.needs_torch and getattr(training, key) != getattr(TrainingOptions(), key),
+            f'training.{key} is for PyTorch models, and the model is "{name}".\nRemove it.',
+        )
+
+
 def idle_options(study: Study) -> list[str]:
     """A sentence on each option that is set, is harmless, and does nothing under the study's strategy."""
     aggregation = study.aggregation
     if not study.exact:
-        if aggregation.on_flag == "stop":
-            return []
-        return ["aggregation.on_flag has no effect on averaging, which screens each round anew."]
+        idle = [
+            f'[training.{key}] has no effect, as the strategy is "{study.strategy}".'
+            for key in ("fedprox", "fedadam", "fedyogi")
+            if key != study.strategy and getattr(study.training, key) != getattr(TrainingOptions(), key)
+        ]
+        if aggregation.on_flag != "stop":
+            idle.append("aggregation.on_flag has no effect on averaging, which screens each round anew.")
+        return idle
     defaults = msgspec.structs.asdict(TrainingOptions(strategy=study.training.strategy))
     notes = [
         f'training.{key} has no effect on an exact fit. It is for strategy = "fedavg".'

@@ -12,6 +12,7 @@ import msgspec
 from medquorum.data.tables import Table
 from medquorum.errors import InputError, StudyStopped
 from medquorum.ledger.replica import first_of
+from medquorum.models import supplies
 from medquorum.report.results import Results
 from medquorum.runtime import folder
 from medquorum.runtime.broker import find_server, local_brokers
@@ -47,6 +48,7 @@ def simulate_network(
                 Orders(
                     *(site, names, str(out), plan, local.brokers, study, pack_table(tables[site])),
                     *(dict(attacks), set(drops.get(site, ())), set(crashes.get(site, ())), resumed),
+                    model_folders=list(map(str, [*supplies.folders, *sys.path])),
                 )
                 for site in names
             ]

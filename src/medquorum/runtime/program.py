@@ -3,18 +3,22 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import msgspec
+
 from medquorum.collective.sites import Floats, Sites
 from medquorum.data.tables import Table
 from medquorum.errors import AuditFailed, InputError
-from medquorum.methods import averaging, exact
-from medquorum.methods.evaluation import Evaluation, evaluate, local_gain
+from medquorum.methods import averaging, exact, frozen, networks
+from medquorum.methods.evaluation import Evaluation, Scorable, evaluate, local_gain
 from medquorum.methods.schema import Prepared, prepare
 from medquorum.models.families import FAMILIES
-from medquorum.models.fitted import Fitted
+from medquorum.models.trained import TrainedNetwork
 from medquorum.report.results import Results
 from medquorum.runtime.compatibility import idle_options
 from medquorum.runtime.saved import MODEL_FILE, Model
 from medquorum.runtime.study import Study
+
+Fit = exact.ExactFit | averaging.Averaged | networks.NetworkFit
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ async def run_study(
     schema = prepared.schema
     # The held-out rows that are scored stay clean, so that they measure a rehearsed attack's harm.
     fit = await fit_study(sites, study, poison(prepared) if poison else prepared)
-    scored = fit.scored if isinstance(fit, exact.ExactFit) else fit.saved
+    scored = _at_site(fit.saved if isinstance(fit, averaging.Averaged) else fit.scored, prepared)
     evaluation = await score_study(sites, study, prepared, scored)
 
     geometry = sites.geometry
@@ -51,11 +55,13 @@ async def run_study(
         rows=prepared.totals.rows,
         patients=prepared.totals.patients,
         features=schema.columns,
+        images=schema.images,
         metrics=evaluation.metrics,
         evaluation=evaluation,
         coefficients=fit.coefficients,
         ratio_name=FAMILIES[study.model.name].ratio_name if fit.coefficients else None,
         rounds=list(sites.rounds),
+        learning=[] if isinstance(fit, exact.ExactFit) else fit.learning,
         geometry=geometry if geometry.sites else None,
         contributions=geometry.contributions,
         notes=[*idle_options(study), *prepared.notes, *fit.notes, *evaluation.notes],
@@ -68,9 +74,13 @@ async def prepare_study(sites: Sites, study: Study, table: Table) -> Prepared:
     return await prepare(sites, table, study.data, study.model.outcome, study.seed)
 
 
-async def fit_study(sites: Sites, study: Study, prepared: Prepared) -> exact.ExactFit | averaging.Averaged:
+async def fit_study(sites: Sites, study: Study, prepared: Prepared) -> Fit:
     """`compare` has a lone site run this for its baselines."""
     min_cell = study.data.min_cell
+    if study.model.frozen:
+        return await frozen.fit_frozen(sites, prepared, study.model, study.aggregation, study.seed, min_cell)
+    if study.model.needs_torch:
+        return await networks.fit_network(sites, prepared, study.model, study.training, study.seed, min_cell)
     if study.exact:
         return await exact.fit_exactly(sites, prepared, study.model, study.aggregation, min_cell)
     return await averaging.fit_by_averaging(
@@ -78,9 +88,17 @@ async def fit_study(sites: Sites, study: Study, prepared: Prepared) -> exact.Exa
     )
 
 
-async def score_study(sites: Sites, study: Study, prepared: Prepared, fitted: Fitted | None) -> Evaluation:
+async def score_study(sites: Sites, study: Study, prepared: Prepared, fitted: Scorable | None) -> Evaluation:
     classes, min_cell = prepared.schema.classes, study.data.min_cell
-    return await evaluate(sites, fitted, prepared.test, study.model.outcome, classes, min_cell)
+    fitted = _at_site(fitted, prepared)
+    found = await evaluate(sites, fitted, prepared.test, study.model.outcome, classes, min_cell)
+    if isinstance(fitted, TrainedNetwork):
+        return await networks.with_own_metrics(sites, found, fitted, prepared.test, min_cell)
+    return found
+
+
+def _at_site(fitted: Scorable | None, prepared: Prepared) -> Scorable | None:
+    return fitted.at_site(prepared.train, prepared.test) if isinstance(fitted, TrainedNetwork) else fitted
 
 
 def replay(
@@ -94,9 +112,20 @@ def replay(
     stated = (results.name, results.model, results.strategy, results.aggregation, results.min_cell)
     if stated != (study.name, study.model, study.strategy, study.aggregation, study.data.min_cell):
         raise AuditFailed("results.json describes another study than the one on the ledger.")
-    if study.exact:
+    if isinstance(saved.fitted, TrainedNetwork):
+        described = msgspec.structs.replace(
+            saved.fitted.blueprint, learned=(), statistics=(), local_batch_norm=False
+        )
+        if described != networks.blueprint_of(study.model, saved.schema):
+            raise AuditFailed(f"{MODEL_FILE} describes another model than the study on the ledger.")
+        if study.model.frozen:
+            frozen.replay(opened, saved.schema, saved.fitted)
+        else:
+            networks.replay(opened, study.training, saved.fitted, results.learning)
+    elif study.model.needs_torch:
+        raise AuditFailed(f"{MODEL_FILE} holds no network, and the study on the ledger trains one.")
+    elif study.exact:
         exact.replay(opened, saved.schema, study.model, saved.fitted, results.coefficients)
     else:
-        averaging.replay(
-            opened, saved.schema, study.model, study.training, study.seed, saved.fitted, results.coefficients
-        )
+        stated_fit = saved.fitted, results.coefficients, results.learning
+        averaging.replay(opened, saved.schema, study.model, study.training, study.seed, *stated_fit)

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -13,12 +13,13 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from medquorum.data.images import inputs
 from medquorum.data.schema import Schema
 from medquorum.data.tables import read_table
 from medquorum.errors import InputError
 from medquorum.models.fitted import Fitted
-from medquorum.models.options import ModelName
 from medquorum.models.rows import Floats
+from medquorum.models.trained import Blueprint, TrainedNetwork
 
 MODEL_FILE = "model.safetensors"
 FORMAT = 1
@@ -35,9 +36,10 @@ class _Version(msgspec.Struct):
     format: int
 
 
-class _Description(_Version):
-    name: ModelName
+class _Description(_Version, omit_defaults=True):
+    name: str
     schema: Schema
+    network: Blueprint | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +50,7 @@ class Model:
     """
 
     schema: Schema
-    fitted: Fitted
+    fitted: Fitted | TrainedNetwork
 
     @property
     def feature_names_in_(self) -> NDArray[np.object_]:
@@ -87,13 +89,39 @@ class Model:
     def _outputs(self, data: object, warn: Callable[[str], object]) -> Floats:
         return self.fitted.predict(self.schema.encode(read_table(data), warn))
 
+    def adapted(self, data: object) -> Self:
+        """For a model trained with `batch_norm = "local"`: with statistics measured on a site's own data."""
+        if not (isinstance(self.fitted, TrainedNetwork) and self.fitted.blueprint.local_batch_norm):
+            raise InputError("this model kept no BatchNorm statistics local.\nUse it as it is.")
+        x = (
+            inputs.encode(data, self.schema)[1]
+            if self.schema.images
+            else self.schema.encode(read_table(data))
+        )
+        return replace(self, fitted=self.fitted.adapted(x))
+
+    def grad_cam(self, data: object, out: str | PathLike[str]) -> list[Path]:
+        """Draw where each input's class shows, into a new folder that lies outside any run folder."""
+        from medquorum.runtime.explaining import write_grad_cams
+
+        return write_grad_cams(self.schema, self.fitted, data, Path(out))
+
+    def to_onnx(self, path: str | PathLike[str]) -> None:
+        """Write a new ONNX file, with all preprocessing but the decoding and resizing of images."""
+        from medquorum.runtime.export.onnx_file import to_onnx
+        from medquorum.runtime.new_files import refuse_existing, write_new
+
+        refuse_existing(Path(path))
+        write_new(Path(path), to_onnx(self.schema, self.fitted))
+
     def __repr__(self) -> str:
         return (
             f"<medquorum {self.fitted.name} model of {self.schema.label!r}, {len(self.schema.terms)} terms>"
         )
 
     def to_bytes(self) -> bytes:
-        description = msgspec.json.encode(_Description(FORMAT, self.fitted.name, self.schema))
+        network = self.fitted.blueprint if isinstance(self.fitted, TrainedNetwork) else None
+        description = msgspec.json.encode(_Description(FORMAT, self.fitted.name, self.schema, network))
         return safetensors.numpy.save(self.fitted.parameters, {_KEY: description.decode()})
 
     @classmethod
@@ -107,6 +135,8 @@ class Model:
             version = msgspec.json.decode(text, type=_Version).format
             if version == FORMAT:
                 described = msgspec.json.decode(text, type=_Description)
+                if described.network:
+                    return cls(described.schema, TrainedNetwork.of(described.network, parameters))
                 fitted = Fitted(described.name, parameters)
                 outputs = fitted.predict(np.zeros((1, len(described.schema.terms))))
                 if outputs.size == max(1, len(described.schema.classes)) and np.isfinite(outputs).all():
@@ -117,11 +147,17 @@ class Model:
         raise InputError(f"{name} has format {version}, and this version reads {FORMAT}.\nUpgrade medquorum.")
 
 
-def load(path: str | PathLike[str]) -> Model:
-    """The model of a run folder, or a copy of its `model.safetensors`. This does not audit the run."""
+def load(path: str | PathLike[str], *, allow_code: str | None = None) -> Model:
+    """The model of a run folder, or a copy of its `model.safetensors`. This does not audit the run.
+
+    A `module:factory` model runs its code when it is used, and only if `allow_code` repeats that name.
+    """
     path = Path(path)
     file = path / MODEL_FILE if path.is_dir() else path
     if not file.is_file():
         fault = f"holds no {MODEL_FILE}" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {fault}.\nName the folder of a finished run.")
-    return Model.from_bytes(file.read_bytes(), str(file))
+    model = Model.from_bytes(file.read_bytes(), str(file))
+    if isinstance(model.fitted, TrainedNetwork) and model.fitted.name == allow_code:
+        return replace(model, fitted=replace(model.fitted, allowed=True))
+    return model

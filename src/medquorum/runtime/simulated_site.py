@@ -20,6 +20,7 @@ from medquorum.data.images.source import Images, cached_in
 from medquorum.data.tables import Table
 from medquorum.ledger.replica import first_of
 from medquorum.ledger.study import read_body
+from medquorum.models import supplies
 from medquorum.rehearsal.attacks import Rehearsal
 from medquorum.runtime import folder
 from medquorum.runtime.participant import Manner, count_restart, seated
@@ -138,6 +139,7 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     given = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
+    supplies.folders[:] = map(Path, given.model_folders)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         asyncio.run(_take_part(given))

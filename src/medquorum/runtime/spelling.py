@@ -18,8 +18,8 @@ _ABSENT_KEYS = {
 _ABSENT_CHOICES = {
     "task": ("describe", "validate"),
     "data.missing": ("multiple",),
-    "model.name": ("cnn", "capsule-elm"),
-    "training.strategy": ("fedprox", "scaffold", "fednova", "fedadam", "fedyogi", "relay", "gossip"),
+    "model.name": ("capsule-elm",),
+    "training.strategy": ("relay", "gossip"),
     "aggregation.protection": ("ckks", "paillier"),
     "aggregation.screen": ("tv-multi-krum",),
 }
@@ -59,7 +59,7 @@ def _slips(given: Mapping[Any, Any], table: str, known: Mapping[str, inspect.Typ
                 example = f' with name = "{value}" under it' if f"{path}.name" in known else ""
                 yield f"{path} is a table, not a value.\nWrite a line [{path}]{example}."
         elif (choices := _choices(known[path])) and value is not None and value not in choices:
-            yield _unknown_choice(path, value, choices)
+            yield unknown_choice(path, value, choices)
         elif not _finite(value):
             yield f"{path} holds nan or inf.\nGive a number. A cell that reads nan is missing already."
 
@@ -93,11 +93,11 @@ def _unknown_key(key: str, table: str, known: Mapping[str, inspect.Type]) -> str
     return f"{fault}\nThe keys there are {', '.join(beside)}."
 
 
-def _unknown_choice(path: str, value: object, choices: list[object]) -> str:
+def unknown_choice(path: str, value: object, choices: Iterable[object]) -> str:
     words = [str(choice) for choice in choices]
     listed = f"The choices are {', '.join(words)}."
     shown = f'{path} = "{value}"' if isinstance(value, str) else f"{path} = {value}"
-    if value in _ABSENT_CHOICES.get(path, ()) or (path == "model.name" and ":" in str(value)):
+    if value in _ABSENT_CHOICES.get(path, ()):
         return f"{shown} is not in this version.\n{listed}"
     close = nearest(str(value), words)
     return f"{shown} is unknown.\n" + (f'Did you mean "{close}"? {listed}' if close else listed)

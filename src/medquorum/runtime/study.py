@@ -34,7 +34,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
 
     @property
     def strategy(self) -> str:
-        return self.training.strategy or ("fedavg" if self.model.name == "mlp" else "newton")
+        return self.training.strategy or ("newton" if self.model.has_exact_fit else "fedavg")
 
     @property
     def exact(self) -> bool:
@@ -60,6 +60,8 @@ def read_study(source: StudySource) -> Study:
             raise InputError(slip)
         if "label" not in (data := given.get("data", {})) and data.get("kind") != "images":
             raise InputError('no label is named.\nUnder [data], write label = "the outcome\'s column".')
+        if data.get("kind") == "images":
+            given["model"] = {"name": "cnn"} | given.get("model", {})
         return msgspec.convert(given, Study)
     except msgspec.ValidationError as error:
         raise InputError(f"{origin(source)}: {_reworded(str(error))}") from None

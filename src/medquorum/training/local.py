@@ -1,13 +1,15 @@
-"""One site's work in one round."""
+"""One site's work in one round, for a NumPy model."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
+from medquorum.models.mlp import Network
 from medquorum.models.rows import Floats, Rows
-from medquorum.models.trainable import Trainable
 from medquorum.training.options import TrainingOptions
+from medquorum.training.strategies import Correction, Walk
 
 SMALLEST_BATCH = 256
 MOST_HALVINGS = 40
@@ -18,37 +20,45 @@ def randomness(seed: int, site: str, round: int) -> np.random.Generator:
     return np.random.default_rng([seed % 2**64, round, *site.encode()])
 
 
-def descend(
-    model: Trainable,
-    start: Floats,
-    rows: Rows,
-    options: TrainingOptions,
-    round: int,
-    rng: np.random.Generator,
-) -> Floats:
-    """How far some steps of gradient descent on this site's rows move the parameters from `start`.
+@dataclass(frozen=True)
+class NumPyLearner:
+    model: Network
+    train: Rows
+    val: Rows
+    options: TrainingOptions
+    seed: int
+    site: str
 
-    A step that would raise its batch's loss is halved until it does not, so it cannot diverge.
-    """
-    rate = options.rate(round)
-    parameters = start
-    for batch in islice(_batches(rows, options, rng), options.local_steps):
-        loss, gradient = model.gradient(parameters, batch)
-        for _ in range(MOST_HALVINGS):
-            trial = parameters - rate * gradient
-            if model.loss(trial, batch) <= loss:
-                parameters = trial
-                break
-            rate /= 2
-    return parameters - start
+    def effort(self, rows: float) -> int:
+        return self.options.steps(rows, self.options.batch_size or SMALLEST_BATCH)
 
+    def walk(self, values: Floats, round: int, correction: Correction) -> Walk:
+        """A step that would raise its batch's loss is halved until it does not, so it cannot diverge."""
+        model, rate, reach, parameters = self.model, self.options.rate(round), 0.0, values
+        for batch in islice(self._batches(round), self.effort(len(self.train))):
+            loss, gradient = model.gradient(parameters, batch)
+            loss += correction.loss(parameters - values)
+            gradient += correction.gradient(parameters - values)
+            for _ in range(MOST_HALVINGS):
+                trial = parameters - rate * gradient
+                if model.loss(trial, batch) + correction.loss(trial - values) <= loss:
+                    parameters, reach = trial, reach + rate
+                    break
+                rate /= 2
+        move = parameters - values
+        # Weight decay is the same at every site, so it says nothing of how this one differs.
+        return Walk(move, -move / (reach or 1) - model.decay * values)
 
-def _batches(rows: Rows, options: TrainingOptions, rng: np.random.Generator) -> Iterator[Rows]:
-    """Endless passes over the rows, each in a new order. A site without rows has none."""
-    size = options.batch_size or max(SMALLEST_BATCH, len(rows) // options.local_steps)
-    count = len(rows) // size
-    while len(rows):
-        if count < 2:
-            yield rows
-        else:
-            yield from map(rows.take, np.array_split(rng.permutation(len(rows)), count))
+    def validation_loss(self, values: Floats) -> float:
+        return self.model.plain_loss(values, self.val)
+
+    def _batches(self, round: int) -> Iterator[Rows]:
+        """Endless passes over the rows, each in a new order. A site without rows has none."""
+        rows, options, rng = self.train, self.options, randomness(self.seed, self.site, round)
+        once_a_round = 0 if options.local_epochs else len(rows) // self.effort(len(rows))
+        count = len(rows) // (options.batch_size or max(SMALLEST_BATCH, once_a_round))
+        while len(rows):
+            if count < 2:
+                yield rows
+            else:
+                yield from map(rows.take, np.array_split(rng.permutation(len(rows)), count))

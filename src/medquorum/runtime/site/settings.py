@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from medquorum.errors import InputError
+from medquorum.models.options import Sha256
 from medquorum.runtime.site.home import Home
 from medquorum.runtime.spelling import slips
 from medquorum.runtime.study import Study
@@ -22,7 +23,8 @@ protection = "masked"   # "open" also allows studies in which other sites can re
 min_sites = 3           # the fewest sites that a total may be opened over
 min_cell = 5            # the least that a study may set its min_cell to
 # datasets = ["heart"]  # the registered data sets that studies may use; default: all
-# models = ["logistic", "cox"]  # the code that may run on them; default: every built-in model
+# models = ["logistic", "cox"]  # the models that may run on them; default: any
+# code = ["SHA-256"]    # the hashes of the users' own code that may run here; default: none
 
 [network]
 # proxy = "http://USER:PASSWORD@proxy.example.org:3128"
@@ -36,6 +38,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     min_cell: Annotated[int, msgspec.Meta(ge=1)] = 5
     datasets: list[str] | None = None
     models: list[str] | None = None
+    code: list[Sha256] = []
 
     def objections(self, study: Study, least_sites: int, dataset: str) -> Iterator[str]:
         if self.protection == "masked" and study.aggregation.protection != "masked":
@@ -48,6 +51,11 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             yield f'the data set "{dataset}" is not in policy.datasets'
         if self.models is not None and study.model.name not in self.models:
             yield f'the model "{study.model.name}" is not in policy.models'
+        model = study.model
+        if model.own_code and model.code_sha256 not in self.code:
+            yield f'it runs the code "{model.name}", whose hash "{model.code_sha256}" is not in policy.code'
+        if model.weights and not model.weights_sha256:
+            yield "it does not pin its weights by hash"
 
 
 class Network(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

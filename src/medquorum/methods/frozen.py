@@ -1,0 +1,108 @@
+"""A frozen network's features, computed once, under the exact logistic fit."""
+
+import hashlib
+import math
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from medquorum.collective.options import AggregationOptions
+from medquorum.collective.sites import Floats, Sites
+from medquorum.data.schema import Schema, Term
+from medquorum.errors import AuditFailed
+from medquorum.methods import exact, rounds
+from medquorum.methods.networks import NetworkFit, blueprint_of
+from medquorum.methods.schema import Prepared
+from medquorum.models.fitted import Fitted
+from medquorum.models.options import ModelOptions
+from medquorum.models.rows import Rows
+from medquorum.models.trained import Tensors, TrainedNetwork
+
+BACKBONE_TOPIC, MOMENTS_TOPIC = "hash of the frozen network", "means and spreads of the features"
+RIDGE = 0.1
+"""Unless the study sets `l2`. Hundreds of features would separate the classes of most data sets."""
+LEAST_SCALE = 0.1
+"""As a share of the features' mean spread. One that is nearly always zero is not blown up."""
+
+
+async def fit_frozen(
+    sites: Sites,
+    prepared: Prepared,
+    model: ModelOptions,
+    aggregation: AggregationOptions,
+    seed: int,
+    min_cell: int,
+) -> NetworkFit:
+    from medquorum.models.torch.network import Network
+
+    network = Network(blueprint_of(model, prepared.schema), seed)
+    start = network.snapshot()
+    await sites.agree(_digest(start.parameters), BACKBONE_TOPIC)
+    x = network.features(prepared.rows.inputs)
+    rows, split = Rows(x, prepared.rows.y, prepared.rows.patient), prepared.split
+    if model.pool == "patient":
+        split = split[np.unique(rows.patient, return_index=True)[1]]
+        rows = rows.by_patient(x, len(prepared.schema.classes))
+    x = rows.x
+    moments = await sites.sum([len(x), x.sum(axis=0), np.square(x).sum(axis=0)], MOMENTS_TOPIC)
+    standard = _standard(*moments)
+    features = replace(
+        prepared,
+        schema=_schema(prepared.schema, x.shape[1]),
+        rows=replace(rows, x=(x - standard["features.centre"]) / standard["features.scale"]),
+        split=split,
+        train_terms=np.ones(x.shape[1], bool),
+        clustered=False,  # It only bears on standard errors, which mean nothing for such features.
+    )
+    fit = await exact.fit_exactly(sites, features, _head(model), aggregation, min_cell)
+
+    def whole(head: Fitted) -> TrainedNetwork:
+        weight, bias = head.layers[0]
+        return replace(
+            start, parameters=start.parameters | standard | {"head.weight": weight, "head.bias": bias}
+        )
+
+    notes = [note for note in fit.notes if note.startswith("The screen flagged")]
+    return NetworkFit(whole(fit.saved), whole(fit.scored) if fit.scored else None, notes)
+
+
+def replay(opened: rounds.Opened, schema: Schema, saved: TrainedNetwork) -> None:
+    """Raise unless the backbone is the one that the sites agreed on, and the head follows from the sums."""
+    opened, tensors = iter(opened), saved.parameters
+    digest = next((values[0] for topic, values in opened if topic == BACKBONE_TOPIC), np.zeros(0))
+    if not np.array_equal(digest, _digest(tensors)):
+        raise AuditFailed("model.safetensors: its frozen network is not the one that the sites agreed on.")
+    moments = next((values for topic, values in opened if topic == MOMENTS_TOPIC), ())
+    if len(moments) != 3:
+        raise AuditFailed("The ledger does not hold the means and spreads of the features.")
+    standard = _standard(*moments)
+    rounds.require_same(standard, {name: tensors[name] for name in standard.keys() & tensors.keys()})
+    head = {name.replace("head", "0"): each for name, each in tensors.items() if name.startswith("head.")}
+    model = _head(saved.blueprint.model)
+    exact.replay(opened, _schema(schema, len(moments[1])), model, Fitted("logistic", head), None)
+
+
+def _head(model: ModelOptions) -> ModelOptions:
+    return ModelOptions("logistic", model.l2 or RIDGE, model.site_effects)
+
+
+def _schema(schema: Schema, width: int) -> Schema:
+    return Schema(
+        [Term(f"feature {at}", f"feature {at}") for at in range(width)], schema.label, schema.classes
+    )
+
+
+def _standard(count: Floats, sums: Floats, squares: Floats) -> Tensors:
+    centre = sums / count
+    scale = np.sqrt(np.maximum(squares / count - centre * centre, 0))
+    least = LEAST_SCALE * math.fsum(scale) / len(scale)
+    return {"features.centre": centre, "features.scale": np.maximum(scale, least or 1)}
+
+
+def _digest(tensors: Tensors) -> Floats:
+    hasher = hashlib.sha256()
+    for name in sorted(name for name in tensors if not name.startswith(("features.", "head."))):
+        hasher.update(msgspec.json.encode([name, tensors[name].shape, tensors[name].dtype.name]))
+        hasher.update(tensors[name].tobytes())
+    return np.frombuffer(hasher.digest(), np.uint8).astype(np.float64)

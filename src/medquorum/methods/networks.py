@@ -1,0 +1,202 @@
+"""Training a PyTorch network by averaging, and an auditor's replay of it, which needs no PyTorch."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress, islice
+
+import msgspec
+import numpy as np
+
+from medquorum.collective.sites import Floats, Sites
+from medquorum.data.schema import Schema
+from medquorum.data.splits import TRAIN
+from medquorum.errors import AuditFailed, InputError, StudyStopped
+from medquorum.methods import rounds
+from medquorum.methods.evaluation_figures import Evaluation
+from medquorum.methods.schema import Prepared
+from medquorum.models.coefficients import Coefficient
+from medquorum.models.options import ModelOptions
+from medquorum.models.rows import Rows
+from medquorum.models.trained import Blueprint, TrainedNetwork
+from medquorum.training.joint import Joint
+from medquorum.training.options import TrainingOptions
+from medquorum.training.strategies import PLAIN_STEPS
+
+START_TOPIC = "starting weights"
+PIECE = 2**22
+"""Starting weights in one message."""
+LEAST_SAMPLES, MOST_EPOCHS = 1536, 3
+"""By default a round is one epoch. A small data set gets up to three, to reach this many samples."""
+
+
+@dataclass(frozen=True)
+class NetworkFit:
+    saved: TrainedNetwork
+    scored: TrainedNetwork | None
+    """It has seen no held-out row."""
+    notes: list[str]
+    learning: list[rounds.LearningPoint] = field(default_factory=list)
+    coefficients: dict[str, Coefficient] = field(default_factory=dict)
+    alone: None = None
+    """It would double the time. `compare` trains it."""
+
+
+@dataclass(frozen=True)
+class _Build:
+    """What sites compare before they train, so that a difference gets a name."""
+
+    tensors: str
+    """A hash of their names, shapes and parts."""
+    probe: float
+    versions: str
+
+
+def blueprint_of(model: ModelOptions, schema: Schema) -> Blueprint:
+    return Blueprint(
+        model, schema.images.shape if schema.images else (len(schema.terms),), len(schema.classes)
+    )
+
+
+def settled(training: TrainingOptions, blueprint: Blueprint) -> TrainingOptions:
+    """With a network's defaults, but for the steps, which depend on the data."""
+    prefers_sgd = blueprint.model.name == "cnn" or training.strategy in PLAIN_STEPS
+    sgd = training.optimizer == "sgd" if training.optimizer else prefers_sgd
+    images, gentle = len(blueprint.shape) > 1, blueprint.model.weights is not None
+    return training.filled(
+        eta=1e-3 if gentle else 1e-2,
+        optimizer="sgd" if sgd else "adam",
+        learning_rate=(0.1 if sgd else 1e-3) / (10 if gentle else 1),
+        weight_decay=5e-4 if sgd else 0.05,
+        schedule="cosine",
+        batch_size=4 if len(blueprint.shape) > 3 else 32,
+        class_weights="balanced" if images else "none",
+        augment="medium" if images else "none",
+        mirror=False,
+    )
+
+
+async def fit_network(
+    sites: Sites, prepared: Prepared, model: ModelOptions, training: TrainingOptions, seed: int, min_cell: int
+) -> NetworkFit:
+    from medquorum.models.torch.network import Network, versions
+    from medquorum.training.torch.learner import TorchLearner
+
+    schema, totals = prepared.schema, prepared.totals
+    network = Network(blueprint_of(model, schema), seed)
+    sides = schema.images.size if schema.images and schema.images.masks else ()
+    if network.output_sides != sides:
+        raise InputError(
+            f"{model.name} gives logits of shape {(len(schema.classes), *network.output_sides)} an input, "
+            f"and the study needs {(len(schema.classes), *sides)}.\nChange the model, or data.size."
+        )
+    if network.parts.loss and training.class_weights:
+        raise InputError(
+            f"{model.name} brings its own loss.\nWeight the classes there, not in training.class_weights."
+        )
+    start = network.snapshot(local_batch_norm=training.batch_norm == "local")
+    if not start.blueprint.learned:
+        raise InputError(
+            f"{model.name} has no parameter to train.\nUnfreeze some, or set model.frozen = true."
+        )
+    start = await _agree_on_start(sites, start, versions())
+
+    options, rows = settled(training, start.blueprint), totals.split_rows[TRAIN]
+    batch, count = options.batch_size or 1, len(sites.names)
+    samples = max(rows, min(MOST_EPOCHS * rows, LEAST_SAMPLES))
+    options = options.filled(eta=0, local_steps=math.ceil(samples / (count * batch)))
+    learner = TorchLearner(
+        network, start, prepared.train, prepared.val, totals.outcome_counts, options, seed, sites.name
+    )
+    joint = _joint(start, options)
+    # Adam moves each value by about its rate at a step. SGD's gradients are cut to length one.
+    length = 10 if options.optimizer == "sgd" else math.sqrt(joint.learned) / 2
+    bound = (options.learning_rate or 1) * options.steps(rows / count, batch) * length
+    trained = await rounds.train(sites, prepared, learner, joint, options, bound, min_cell)
+    saved = start.holding(trained.values)
+    notes = _notes(saved, training) + trained.notes
+    if options.class_weights != "none" and not (network.parts.loss or sides):
+        notes.append(
+            "The classes were weighted, so the probabilities do not reflect how common each one is. "
+            'If they should, set training.class_weights = "none".'
+        )
+    return NetworkFit(saved, saved, notes, trained.learning)
+
+
+async def with_own_metrics(
+    sites: Sites, found: Evaluation, fitted: TrainedNetwork, test: Rows, min_cell: int
+) -> Evaluation:
+    """Adds each metric that the model's factory brings, as its mean over all sites' held-out rows."""
+    network = fitted.network
+    if not found.metrics or not network.parts.metrics:
+        return found
+    values = network.own_metrics(test)
+    known = np.isfinite(values)
+    (patients,) = await sites.sum(
+        [[test.take(each).patients for each in known.T]], "held-out patients by metric"
+    )
+    shown = patients >= min_cell
+    totals, rows = await sites.sum(
+        [np.where(known, values, 0).sum(axis=0)[shown], known.sum(axis=0)[shown]], "the model's own metrics"
+    )
+    names = [f"own_{name}" for name in compress(network.parts.metrics, shown)]
+    metrics = dict(zip(names, (totals / rows).tolist(), strict=True))
+    return msgspec.structs.replace(found, metrics=found.metrics | metrics)
+
+
+def replay(
+    opened: rounds.Opened,
+    training: TrainingOptions,
+    saved: TrainedNetwork,
+    learning: Sequence[rounds.LearningPoint],
+) -> None:
+    """Raise unless every tensor, to the last bit, follows from the agreed start and the opened updates."""
+    opened, size = iter(opened), len(saved.vector())
+    pieces = islice((values[0] for topic, values in opened if topic == START_TOPIC), math.ceil(size / PIECE))
+    vector: Floats = np.concatenate([np.zeros(0), *pieces])
+    if len(vector) != size:
+        raise AuditFailed("The starting weights on the ledger do not have the size of model.safetensors.")
+    start = saved.holding(vector)
+    values = rounds.replay(opened, _joint(start, settled(training, saved.blueprint)), learning)
+    rounds.require_same(start.holding(values).parameters, saved.parameters)
+
+
+def _joint(start: TrainedNetwork, options: TrainingOptions) -> Joint:
+    learned = start.size(start.blueprint.learned)
+    return Joint(start.vector()[: learned + start.size(start.blueprint.statistics)], learned, options)
+
+
+async def _agree_on_start(sites: Sites, own: TrainedNetwork, versions: str) -> TrainedNetwork:
+    """Every site draws the weights from the seed, so none can choose them. Their last digits may differ by
+    processor, so all then adopt one site's bytes, which also puts them on the record.
+    """
+    vector = own.vector()
+    shapes = sorted((name, each.shape, each.dtype.name) for name, each in own.parameters.items())
+    layout = hashlib.sha256(msgspec.json.encode([own.blueprint, shapes])).hexdigest()
+    mine = _Build(layout, float(np.abs(vector[np.isfinite(vector)]).sum()), versions)
+    builds = await sites.gather(mine, _Build, "the model's layout, and library versions")
+    for site, theirs in builds.items():
+        if theirs.tensors != mine.tensors or not math.isclose(theirs.probe, mine.probe, rel_tol=1e-6):
+            raise StudyStopped(
+                f"{own.name} starts differently at {site} ({theirs.versions[:80]}) than at {sites.name} "
+                f"({versions}).\nInstall the same versions, or name the starting weights under model.weights."
+            )
+    pieces = np.split(vector, range(PIECE, len(vector), PIECE))
+    return own.holding(np.concatenate([await sites.agree(piece, START_TOPIC) for piece in pieces]))
+
+
+def _notes(saved: TrainedNetwork, given: TrainingOptions) -> list[str]:
+    model, notes = saved.blueprint.model, []
+    if model.timm and not model.weights:
+        notes.append(
+            f'{model.name} started from random weights. model.weights = "pretrained" often does better.'
+        )
+    if saved.blueprint.local_batch_norm:
+        notes.append(
+            "BatchNorm statistics stayed at each site, which scored the model with its own. "
+            "To use the model, measure them again: `medquorum predict --adapt DATA`."
+        )
+    elif given.batch_norm == "local":
+        notes.append(f'batch_norm = "local" has no effect: {model.name} has no BatchNorm statistics.')
+    return notes

@@ -1,0 +1,156 @@
+"""Code and weights that a study names by hash. Neither travels: each site finds its own copy.
+
+Finding and hashing run nothing. Only `factory` imports, and its callers have the operator's leave.
+"""
+
+import hashlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from msgspec.structs import replace
+
+from medquorum.errors import InputError
+from medquorum.models.options import PRETRAINED, ModelOptions
+
+folders: list[Path] = []
+"""Searched before the working folder, newest first. Only what has the pinned hash is ever taken."""
+
+_imported: dict[str, str | None] = {}
+
+
+def look_in(folder: Path) -> None:
+    folder = folder.resolve()
+    folders[:] = [folder, *(each for each in folders if each != folder)]
+
+
+def pinned(model: ModelOptions) -> ModelOptions:
+    """With the hashes of the code and weights at hand, which must be the stated ones if any are stated."""
+    if model.own_code:
+        model = replace(model, code_sha256=_code_hash(_source(model)))
+    if model.weights:
+        # The study goes to other sites and to auditors, who have no use for this machine's folders.
+        name = Path(model.weights).name
+        file = weights_file(model)
+        if model.weights != PRETRAINED:
+            look_in(file.parent)
+        model = replace(model, weights=name, weights_sha256=_file_hash(file))
+    return model
+
+
+def factory(model: ModelOptions) -> Callable[..., Any]:
+    """Import the pinned code."""
+    source, (name, _, function) = _source(model), model.name.partition(":")
+    try:
+        module = _package(source, name, model.code_sha256) if source.is_dir() else _script(source, name)
+    except ImportError as error:
+        raise InputError(f'{source} cannot be imported: {error}.\nInstall what "{name}" needs.') from error
+    found: Callable[..., Any] | None = getattr(module, function, None)
+    if not callable(found):
+        raise InputError(f'{source} has no function "{function}".\nCorrect model.name.')
+    return found
+
+
+def weights_file(model: ModelOptions) -> Path:
+    """A copy with the pinned hash, in a folder or else from timm's repository on Hugging Face."""
+    wrong = None
+    for file in _weights_files(model):
+        if model.weights_sha256 in (None, _file_hash(file)):
+            return file
+        wrong = wrong or file
+    if wrong:
+        raise InputError(
+            f"{wrong} has the SHA-256 {_file_hash(wrong)}, and the study pins {model.weights_sha256}.\n"
+            "Get the file that the study was written for."
+        )
+    raise InputError(f'the weights "{model.weights}" are not in {_searched()}.\nCopy the file there.')
+
+
+def _weights_files(model: ModelOptions) -> Iterator[Path]:
+    from_hub = model.weights == PRETRAINED
+    name = f"{model.timm}.safetensors" if from_hub else model.weights or ""
+    yield from filter(Path.is_file, (folder / name for folder in (*folders, Path())))
+    if from_hub:
+        from medquorum.models.torch import zoo
+
+        yield zoo.download(model.timm or "", f"put it in {_searched()} as {name}")
+
+
+def _source(model: ModelOptions) -> Path:
+    """The module's file, or the folder of the whole package that it is part of."""
+    top, wrong = model.name.partition(":")[0].partition(".")[0], None
+    importlib.invalidate_caches()
+    for folder in (*map(str, folders), str(Path.cwd()), *sys.path):
+        spec = PathFinder.find_spec(top, [folder])
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            source = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+            if model.code_sha256 in (None, _code_hash(source)):
+                return source
+            wrong = wrong or source
+    if wrong:
+        raise InputError(
+            f"{wrong} has the hash {_code_hash(wrong)}, and the study pins {model.code_sha256}.\n"
+            "Get the code that the study was written for."
+        )
+    raise InputError(
+        f'model.name = "{model.name}" needs {top}.py or {top}/__init__.py, which is neither in {_searched()} '
+        "nor installed.\nCopy it there. Code never travels with a study or a model."
+    )
+
+
+def _code_hash(source: Path) -> str:
+    """A file's SHA-256, or that of a listing of a package's Python files. Line endings do not count."""
+    if source.is_file():
+        return hashlib.sha256(source.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    files = {file.relative_to(source).as_posix(): file for file in source.rglob("*.py") if file.is_file()}
+    listing = "".join(f"{_code_hash(files[name])}  {name}\n" for name in sorted(files))
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def _script(source: Path, name: str) -> ModuleType:
+    """Run from its text: `sys.modules` and `__pycache__` may both hold an earlier version."""
+    if "." in name:
+        raise InputError(f'{source} is no package, so it holds no "{name}".\nCorrect model.name.')
+    return _executed(source, source.read_bytes())
+
+
+@cache
+def _executed(source: Path, text: bytes) -> ModuleType:
+    # Under a name of its own, so that a user's `model.py` or `random.py` shadows nothing.
+    module = ModuleType(f"_medquorum_{source.stem}")
+    module.__file__ = str(source)
+    sys.modules[module.__name__] = module
+    exec(compile(text, source, "exec"), module.__dict__)
+    return module
+
+
+def _package(source: Path, name: str, pin: str | None) -> ModuleType:
+    top, spec = source.name, PathFinder.find_spec(source.name, [str(source.parent)])
+    if top not in sys.modules and spec and spec.loader:
+        sys.modules[top] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[top])
+        except BaseException:
+            del sys.modules[top]
+            raise
+    loaded = Path(sys.modules[top].__file__ or "").parent
+    if _imported.setdefault(top, pin) != pin or (loaded != source and _code_hash(loaded) != pin):
+        raise InputError(
+            f'another version of "{top}" is imported already.\nStart Python, or the site, again.'
+        )
+    return importlib.import_module(name)
+
+
+def _file_hash(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def _searched() -> str:
+    return str(folders[0] if folders else Path.cwd())

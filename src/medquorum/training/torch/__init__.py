@@ -1,0 +1,1 @@
+"""One site's training of a PyTorch model. Import it only after `medquorum.models.torch`."""

@@ -1,0 +1,162 @@
+"""One site's work in one round, for a PyTorch model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import Dataset, default_collate
+
+from medquorum.errors import InputError
+from medquorum.models.rows import Floats, Rows
+from medquorum.models.torch.network import Network, seeded
+from medquorum.models.trained import TrainedNetwork
+from medquorum.training.local import randomness
+from medquorum.training.options import TrainingOptions
+from medquorum.training.strategies import Correction, Walk
+from medquorum.training.torch.augmentation import augmented
+from medquorum.training.torch.losses import logit_offsets, mask_loss
+
+SGD_MOMENTUM = 0.9
+LONGEST_GRADIENT = 1.0
+"""SGD's are cut to this. Adam's steps are bounded anyway."""
+
+
+@dataclass
+class Pairs(Dataset[tuple[Tensor, Tensor]]):
+    """A site's rows, for a factory's own data set to wrap."""
+
+    network: Network
+    rows: Rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        which = np.array([index])
+        inputs, targets = self.network.inputs(self.rows.inputs, which), self.network.targets(self.rows, which)
+        return inputs[0].cpu(), targets[0].cpu()
+
+
+@dataclass
+class TorchLearner:
+    network: Network
+    start: TrainedNetwork
+    train: Rows
+    val: Rows
+    pooled_classes: list[int]
+    options: TrainingOptions
+    seed: int
+    site: str
+
+    def __post_init__(self) -> None:
+        network, parts = self.network, self.network.parts
+        if parts.loss is None and not network.output_sides:
+            offsets = logit_offsets(self.train.y, self.pooled_classes, self.options)
+            self._offsets = torch.tensor(offsets, dtype=torch.float32, device=network.device)
+        self._dataset: Any = parts.dataset(Pairs(network, self.train)) if parts.dataset else None
+        if parts.dataset and not (
+            hasattr(self._dataset, "__len__") and hasattr(self._dataset, "__getitem__")
+        ):
+            raise InputError(f"the data set of {self.start.name} needs __len__ and __getitem__.\nAdd them.")
+        self._batch = self.options.batch_size or 2
+        state = network.state
+        self._learned = [state[name] for name in self.start.blueprint.learned]
+        self._statistics = [state[name] for name in self.start.blueprint.statistics]
+
+    def effort(self, rows: float) -> float:
+        steps = self.options.steps(rows, self._batch)
+        if self.options.optimizer != "sgd":
+            return steps
+        # Under momentum a gradient goes on acting until the round ends (Wang et al. 2020).
+        return (steps - SGD_MOMENTUM * (1 - SGD_MOMENTUM**steps) / (1 - SGD_MOMENTUM)) / (1 - SGD_MOMENTUM)
+
+    def walk(self, values: Floats, round: int, correction: Correction) -> Walk:
+        network, options, learned = self.network, self.options, self._learned
+        network.hold(self.start.holding(values).parameters)
+        before, statistics = _flat(learned), _flat(self._statistics)
+        corrections = self._by_tensor(correction)
+        rate, sgd = options.rate(round), options.optimizer == "sgd"
+        settings: dict[str, Any] = {"lr": rate, "weight_decay": options.weight_decay or 0.0, "fused": True}
+        optimizer = (
+            torch.optim.SGD(learned, momentum=SGD_MOMENTUM, **settings)
+            if sgd
+            else torch.optim.AdamW(learned, **settings)
+        )
+        rng = randomness(self.seed, self.site, round)
+        network.model.train()
+        with seeded(int(rng.integers(2**63))):
+            for which in self._batches(rng):
+                inputs, targets = augmented(*self._read(which), options.augment, mirror=options.mirror)
+                optimizer.zero_grad()
+                with network.mixed_precision():
+                    loss = self._loss(network.model(inputs), targets)
+                loss.backward()  # type: ignore[no-untyped-call]
+                if sgd:
+                    torch.nn.utils.clip_grad_norm_(learned, LONGEST_GRADIENT, foreach=True)
+                for tensor, anchor, own in corrections:
+                    extra = own.gradient(tensor.detach() - anchor)
+                    tensor.grad = extra if tensor.grad is None else tensor.grad.add_(extra)
+                optimizer.step()
+        optimizer.zero_grad()
+        move = _flat(learned) - before
+        return Walk(move, move / (-rate * self.effort(len(self.train))), _flat(self._statistics) - statistics)
+
+    def validation_loss(self, values: Floats) -> float:
+        network = self.network
+        network.hold(self.start.holding(values).parameters)
+        if self.start.blueprint.local_batch_norm:
+            network.measure_batch_norm(self.train.inputs)
+
+        def score(outputs: Tensor, which: slice) -> Tensor:
+            return self._loss(outputs, network.targets(self.val, which)).expand(len(outputs))
+
+        return float(network.scored(self.val.inputs, score).mean())
+
+    def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        network = self.network
+        if network.parts.loss:
+            return network.parts.loss(outputs, targets)
+        if network.output_sides:
+            return mask_loss(network.logits(outputs).float(), targets)
+        return functional.cross_entropy(network.logits(outputs) + self._offsets, targets)
+
+    def _batches(self, rng: np.random.Generator) -> Iterator[NDArray[np.int64]]:
+        """Passes over the rows, each in a new order. No batch is short, which BatchNorm would not bear."""
+        count = len(self.train if self._dataset is None else self._dataset)
+        size, waiting = max(2, min(self._batch, count)), np.zeros(0, np.int64)
+        for _ in range(self.options.steps(len(self.train), self._batch) if count else 0):
+            while len(waiting) < size:
+                waiting = np.concatenate([waiting, rng.permutation(count)])
+            yield waiting[:size]
+            waiting = waiting[size:]
+
+    def _read(self, which: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        if self._dataset is None:
+            return self.network.inputs(self.train.inputs, which), self.network.targets(self.train, which)
+        inputs, targets = default_collate([self._dataset[index] for index in which.tolist()])
+        return inputs.to(self.network.device), targets.to(self.network.device)
+
+    def _by_tensor(self, correction: Correction) -> list[tuple[Tensor, Tensor, Correction]]:
+        """Each learned tensor, its value now, and its part of the correction."""
+        if not correction.mu and correction.shift is None:
+            return []
+        shifts: list[Tensor | None] = [None] * len(self._learned)
+        if correction.shift is not None:
+            flat = torch.tensor(correction.shift, dtype=torch.float32, device=self.network.device)
+            parts = zip(
+                torch.split(flat, [each.numel() for each in self._learned]), self._learned, strict=True
+            )
+            shifts = [part.view(tensor.shape) for part, tensor in parts]
+        return [
+            (tensor, tensor.detach().clone(), Correction(correction.mu, shift))
+            for tensor, shift in zip(self._learned, shifts, strict=True)
+        ]
+
+
+def _flat(tensors: list[Tensor]) -> Floats:
+    return np.concatenate([np.zeros(0), *(each.numpy(force=True).ravel() for each in tensors)])
