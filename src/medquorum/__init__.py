@@ -12,6 +12,7 @@ from medquorum.errors import AuditFailed, InputError, MedquorumError, StudyStopp
 
 if TYPE_CHECKING:
     from medquorum.runtime.audit import verify
+    from medquorum.runtime.comparison import compare
     from medquorum.runtime.launch import simulate
     from medquorum.runtime.saved import Model, load
 
@@ -22,13 +23,14 @@ __all__ = [
     "MedquorumError",
     "Model",
     "StudyStopped",
+    "compare",
     "load",
     "simulate",
     "verify",
 ]
 
 # These load NumPy and Polars, which `medquorum --help` must not wait for.
-_LAZY = {"Model": "saved", "load": "saved", "simulate": "launch", "verify": "audit"}
+_LAZY = {"Model": "saved", "compare": "comparison", "load": "saved", "simulate": "launch", "verify": "audit"}
 
 
 def __getattr__(name: str) -> object:

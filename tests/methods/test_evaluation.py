@@ -121,14 +121,14 @@ def test_labels_are_never_opened_or_shown_for_a_small_group(min_cell, visits, **
         assert len(opened) == 1
         assert found == Evaluation(notes=found.notes)
         return
-    for table in opened[2][1][3::2]:
+    for table in opened[2][1][4::2]:
         assert table[0].min() >= min_cell * visits
     for point in (point for curves in found.curves for point in curves.calibration):
         assert round(point.rows * min(point.observed, 1 - point.observed)) >= min_cell * visits
     y, probability = pooled(fitted, tests)
     if options["classes"] == 2 and "sensitivity" in found.metrics:
         # The threshold falls between two bins, so the two openings have no small difference.
-        assert (probability.argmax(axis=1) == 0).sum() in np.cumsum([0, *opened[2][1][3][0]])
+        assert (probability.argmax(axis=1) == 0).sum() in np.cumsum([0, *opened[2][1][4][0]])
     assert found.rows == len(y)
     for key, (low, high) in found.intervals.items():
         assert 0 <= low <= found.metrics[key] <= high <= 1
@@ -139,7 +139,7 @@ def test_the_fine_histogram_and_the_bins_do_not_depend_on_who_is_a_case():
     shuffled = {site: dataclasses.replace(rows, y=rows.y[::-1]) for site, rows in tests.items()}
     real, other = (scored(fitted, each)[1] for each in (tests, shuffled))
     np.testing.assert_array_equal(real[1][1], other[1][1])
-    np.testing.assert_array_equal(real[2][1][3][0], other[2][1][3][0])
+    np.testing.assert_array_equal(real[2][1][4][0], other[2][1][4][0])
 
 
 def test_a_rare_outcome_says_that_nobody_is_flagged_and_offers_lower_thresholds():

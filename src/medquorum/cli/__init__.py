@@ -10,11 +10,21 @@ import sys
 from collections.abc import Sequence
 
 import medquorum
-from medquorum.cli import auditing, broker, consortium, predicting, preparing, simulating, site, study
+from medquorum.cli import (
+    auditing,
+    broker,
+    comparing,
+    consortium,
+    predicting,
+    preparing,
+    simulating,
+    site,
+    study,
+)
 from medquorum.cli.terminal import Parser, complain
 from medquorum.errors import InputError, MedquorumError
 
-GROUPS = (simulating, preparing, predicting, auditing, site, consortium, study, broker)
+GROUPS = (simulating, comparing, preparing, predicting, auditing, site, consortium, study, broker)
 
 # What a shell reports for a process ended by SIGINT and by SIGPIPE.
 INTERRUPTED, PIPE_CLOSED = 130, 141

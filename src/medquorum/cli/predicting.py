@@ -14,9 +14,11 @@ _OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".tsv", ".json", ".gz")
 
 
 def register(commands: Commands) -> None:
-    predict = add_command(commands, "predict", _predict, "apply a run's model to a table")
+    predict = add_command(commands, "predict", _predict, "apply a run's model to a table or images")
     predict.add_argument("folder", type=Path, metavar="DIR", help="a run folder, or its model.safetensors")
-    predict.add_argument("data", type=Path, metavar="DATA", help="a table with the model's columns")
+    predict.add_argument(
+        "data", type=Path, metavar="DATA", help="a table with the model's columns, or images"
+    )
     predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv", help="a new file")
     predict.add_argument(
         "--grad-cam", type=Path, metavar="DIR", help="a new folder for pictures of what each call rests on"
@@ -65,6 +67,6 @@ def _predict(args: argparse.Namespace) -> None:
         columns["grad_cam"] = np.array([path.name for path in pictures])
         progress(f"Wrote {len(pictures):,} pictures to {args.grad_cam}. They show patients: keep them here.")
     write_csv(args.out, columns)
-    progress(f"Wrote {len(columns['prediction']):,} predictions to {args.out}")
+    progress(f"Wrote {len(next(iter(columns.values()))):,} predictions to {args.out}")
     if args.out.resolve().is_relative_to(args.folder.resolve()):
         progress("warning: the run folder now holds patients' predictions. Move them before you share it.")

@@ -28,22 +28,8 @@ def register(commands: Commands) -> None:
         "data", type=Path, nargs="+", metavar="DATA", help="a file per site, named by its stem"
     )
     simulate.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the run")
-    cutting = simulate.add_argument_group("cutting one file into sites")
-    either = cutting.add_mutually_exclusive_group()
-    either.add_argument("--split-by", metavar="COLUMN", help="a site for each value of this column")
-    either.add_argument("--sites", type=counting, metavar="N", help="site-1 to site-N, at random by patient")
-    cutting.add_argument(
-        "--skew", type=_alpha, metavar="ALPHA", help="unlike outcome rates: 0.1 is severe and 10 is mild"
-    )
-    faults = simulate.add_argument_group("rehearsing faults (each may repeat)")
-    faults.add_argument(
-        "--attack",
-        type=_attack,
-        action="append",
-        default=[],
-        metavar="KIND:SITE",
-        help="make a site misbehave: label-flip, sign-flip, noise, ...",
-    )
+    add_cutting(simulate)
+    faults = add_attacks(simulate)
     faults.add_argument(
         "--drop",
         type=_drop,
@@ -66,6 +52,50 @@ def register(commands: Commands) -> None:
         help="a process for each site, over local brokers (needs nats-server)",
     )
     simulate.set_defaults(after_interrupt="Run the same command again to resume.")
+
+
+def add_cutting(command: argparse.ArgumentParser) -> None:
+    cutting = command.add_argument_group("cutting one file into sites")
+    either = cutting.add_mutually_exclusive_group()
+    either.add_argument("--split-by", metavar="COLUMN", help="a site for each value of this column")
+    either.add_argument("--sites", type=counting, metavar="N", help="site-1 to site-N, at random by patient")
+    cutting.add_argument(
+        "--skew", type=_alpha, metavar="ALPHA", help="unlike outcome rates: 0.1 is severe and 10 is mild"
+    )
+
+
+def add_attacks(command: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    faults = command.add_argument_group("rehearsing faults (each may repeat)")
+    faults.add_argument(
+        "--attack",
+        type=_attack,
+        action="append",
+        default=[],
+        metavar="KIND:SITE",
+        help="make a site misbehave: label-flip, sign-flip, noise, ...",
+    )
+    return faults
+
+
+def attacks_in(args: argparse.Namespace) -> dict[str, str]:
+    attacks: dict[str, str] = {}
+    for site, kind in args.attack:
+        if attacks.setdefault(site, kind) != kind:
+            raise InputError(f"{site} is given two attacks, {attacks[site]} and {kind}.\nGive each site one.")
+    return attacks
+
+
+def is_cut(args: argparse.Namespace) -> bool:
+    """Whether DATA is one data set to be cut into sites."""
+    if args.skew is not None and args.sites is None:
+        raise InputError("--skew says how --sites cuts a file.\nAdd --sites N, or leave it out.")
+    cut = args.sites is not None or args.split_by is not None
+    if cut and len(args.data) > 1:
+        raise InputError(
+            f"--sites and --split-by cut one file, and {len(args.data)} are named.\n"
+            "Name one, or leave the option out to make each file a site."
+        )
+    return cut
 
 
 def _alpha(text: str) -> float:
@@ -98,10 +128,7 @@ def _simulate(args: argparse.Namespace) -> None:
     from medquorum.cli.summary import summarise
     from medquorum.runtime.launch import simulate
 
-    attacks: dict[str, str] = {}
-    for site, kind in args.attack:
-        if attacks.setdefault(site, kind) != kind:
-            raise InputError(f"{site} is given two attacks, {attacks[site]} and {kind}.\nGive each site one.")
+    attacks = attacks_in(args)
     with ticker() as progress:
         study, sites = _inputs(args)
         run = simulate(
@@ -124,15 +151,8 @@ def _by_site(given: list[tuple[str, range]]) -> dict[str, set[int]]:
 def _inputs(args: argparse.Namespace) -> "tuple[StudySource, Mapping[str, object]]":
     from medquorum.runtime.launch import cut_into_sites, named_by_stem
 
-    if args.skew is not None and args.sites is None:
-        raise InputError("--skew says how --sites cuts a file.\nAdd --sites N, or leave it out.")
-    if args.sites is None and args.split_by is None:
+    if not is_cut(args):
         return args.study, named_by_stem(args.data)
-    if len(args.data) > 1:
-        raise InputError(
-            f"--sites and --split-by cut one file, and {len(args.data)} are named.\n"
-            "Name one, or leave the option out to make each file a site."
-        )
     return cut_into_sites(args.study, args.data[0], args.sites or args.split_by, args.skew)
 
 

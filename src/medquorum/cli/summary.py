@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from medquorum.cli.terminal import aligned, say, section
+from medquorum.methods.evaluation_figures import Evaluation
 from medquorum.report import wording
 from medquorum.report.results import Results
 from medquorum.runtime.simulation import Run
@@ -16,7 +17,9 @@ MOST_NOTES = 12
 def summarise(run: Run) -> None:
     results = run.results
     say("", wording.headline(results), wording.method(results))
-    section("Held-out patients", _metrics(results))
+    scored = f"{wording.row_noun(results)}s" if results.images else "patients"
+    section(f"Held-out {scored}", _metrics(wording.figures(results)))
+    section("Per patient", _metrics(wording.figures_of(results.evaluation.per_patient or Evaluation())))
     section("Coefficients", _coefficients(results))
     section("Left out", left_out(results, reasons=True))
     section("Notes", [*results.notes[:MOST_NOTES], *_more(len(results.notes) - MOST_NOTES)])
@@ -50,8 +53,8 @@ def left_out(results: Results, *, reasons: bool) -> list[str]:
     return lines
 
 
-def _metrics(results: Results) -> list[str]:
-    rows = [(each.name, each.value, each.interval) for each in wording.figures(results)]
+def _metrics(figures: list[wording.Figure]) -> list[str]:
+    rows = [(each.name, each.value, each.interval) for each in figures]
     return aligned([("", "value", "95% interval"), *rows]) if rows else []
 
 

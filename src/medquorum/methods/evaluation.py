@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -12,6 +12,7 @@ from medquorum.collective.sites import Sites
 from medquorum.methods.evaluation_bins import Scale, moments, once, run_of, runs, tally
 from medquorum.methods.evaluation_classes import evaluate_classes
 from medquorum.methods.evaluation_figures import CalibrationPoint, Curves, Evaluation, too_few
+from medquorum.methods.evaluation_masks import evaluate_masks, local_dice, pixel_counts
 from medquorum.methods.evaluation_pairs import (
     Pairs,
     Z,
@@ -20,7 +21,6 @@ from medquorum.methods.evaluation_pairs import (
     event_pairs,
     variance,
 )
-from medquorum.models.fitted import Fitted
 from medquorum.models.options import Outcome
 from medquorum.models.rows import Floats, Rows
 
@@ -31,15 +31,28 @@ LARGEST_PREDICTION = 1e18
 """A wild row's prediction is cut to this, so that its square still fits the private sum."""
 
 
+class Scorable(Protocol):
+    def predict(self, x: Any, /) -> Floats:
+        """From `Rows.inputs`."""
+
+
 async def evaluate(
-    sites: Sites, fitted: Fitted | None, test: Rows, outcome: Outcome, classes: Sequence[str], min_cell: int
+    sites: Sites, fitted: Scorable | None, test: Rows, outcome: Outcome, classes: Sequence[str], min_cell: int
 ) -> Evaluation:
-    """Score `fitted` on every site's `test` rows, in at most four sums. None: nothing is held out."""
+    """Score `fitted` on every site's `test` rows, in four sums, or nine with figures per patient.
+
+    None: nothing is held out.
+    """
     if fitted is None:
         return too_few(0, min_cell)
-    predicted, min_cell = _predict(fitted, test), max(min_cell, 1)
-    if outcome == "classes":
+    predicted, min_cell = _predict(fitted, test, len(classes)), max(min_cell, 1)
+    if _has_masks(test):
+        found = await evaluate_masks(sites, predicted, len(test), classes, min_cell)
+    elif outcome == "classes":
         found = await evaluate_classes(sites, predicted, test, list(classes), min_cell)
+        if test.images is not None and found.metrics and found.rows != found.patients:
+            per_patient = await _evaluate_patients(sites, predicted, test, list(classes), min_cell)
+            found = msgspec.structs.replace(found, per_patient=per_patient)
     elif outcome == "event":
         found = await _evaluate_events(sites, predicted, test, min_cell)
     else:
@@ -47,7 +60,7 @@ async def evaluate(
     return msgspec.convert(_rounded(msgspec.to_builtins(found, enc_hook=float)), Evaluation)
 
 
-def local_gain(joint: Fitted | None, alone: Fitted | None, test: Rows, outcome: Outcome) -> list[str]:
+def local_gain(joint: Scorable | None, alone: Scorable | None, test: Rows, outcome: Outcome) -> list[str]:
     """The joint model beside this site's own, on this site's held-out rows. For this site's eyes only."""
     if joint is None or not len(test):
         return []
@@ -57,7 +70,7 @@ def local_gain(joint: Fitted | None, alone: Fitted | None, test: Rows, outcome: 
         return [f"{where}, the outcomes are too alike to score a model."]
     name, ours, influence = scored
     if alone is None or (own := _score_locally(alone, test, outcome)) is None:
-        return [f"{where}, the joint model's {name} is {ours:#.3g}. This site could not fit a model alone."]
+        return [f"{where}, the joint model's {name} is {ours:#.3g}. No model was fitted here alone."]
     gain = (own[1] - ours) if name == "RMSE" else (ours - own[1])
     line = f"{where}, the joint model's {name} is {ours:#.3g}, against {own[1]:#.3g} when trained here alone"
     half = Z * math.sqrt(variance(influence - own[2], test.patient))
@@ -76,9 +89,11 @@ def _rarest(test: Rows, outcome: Outcome) -> int:
     return test.patients if outcome == "value" else test.take(test.y > 0).patients
 
 
-def _score_locally(fitted: Fitted, test: Rows, outcome: Outcome) -> tuple[str, float, Floats] | None:
+def _score_locally(fitted: Scorable, test: Rows, outcome: Outcome) -> tuple[str, float, Floats] | None:
     """A figure's name, its value, and each row's influence on it."""
     predicted = _predict(fitted, test)
+    if _has_masks(test):
+        return local_dice(predicted, test)
     if outcome in ("value", "count"):
         squares = np.square(test.y - predicted)
         rmse = math.sqrt(squares.mean())
@@ -94,9 +109,30 @@ def _score_locally(fitted: Fitted, test: Rows, outcome: Outcome) -> tuple[str, f
     return name, float(np.mean([share for _, share, _ in shares])), influence
 
 
-def _predict(fitted: Fitted, test: Rows) -> Floats:
+def _has_masks(test: Rows) -> bool:
+    return test.images is not None and test.images.masks(slice(0)) is not None
+
+
+def _predict(fitted: Scorable, test: Rows, classes: int = 0) -> Floats:
+    """For a segmentation, whose predictions might not fit in memory, only their `pixel_counts`."""
+    if test.images is not None and _has_masks(test):
+        return pixel_counts(fitted.predict, test.images, test.patient, classes)
+    if classes and not len(test):
+        return np.zeros((0, classes))
     with np.errstate(over="ignore"):
-        return np.clip(fitted.predict(test.x), -LARGEST_PREDICTION, LARGEST_PREDICTION)
+        return np.clip(fitted.predict(test.inputs), -LARGEST_PREDICTION, LARGEST_PREDICTION)
+
+
+async def _evaluate_patients(
+    sites: Sites, probability: Floats, test: Rows, classes: list[str], min_cell: int
+) -> Evaluation | None:
+    images = np.unique(test.patient, return_counts=True)[1]
+    (several,) = await sites.sum([(images > 1).sum()], "held-out patients with several images")
+    if several < min_cell:  # The two sets of figures would differ by those few patients.
+        return None
+    patients = test.by_patient(probability, len(classes))
+    found = await evaluate_classes(sites, patients.x, patients, classes, min_cell)
+    return found if found.metrics else None
 
 
 def _event_pairs(predicted: Floats, test: Rows) -> Pairs:

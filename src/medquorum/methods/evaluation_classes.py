@@ -7,6 +7,7 @@ import numpy as np
 
 from medquorum.collective.sites import Sites
 from medquorum.methods.evaluation_bins import Scale, moments, once, tally
+from medquorum.methods.evaluation_confusion import MOST_CLASSES, matrix, own_cells, shown_cells
 from medquorum.methods.evaluation_figures import Evaluation, too_few
 from medquorum.methods.evaluation_pairs import Flags, Z, case_pairs, concordance_interval, variance
 from medquorum.methods.evaluation_ranks import THRESHOLD, Ranked, choose_bins
@@ -63,11 +64,15 @@ async def evaluate_classes(
     rates = _rates(totals, (calls.truth & calls.chosen).sum(axis=0)) if totals.can_decide else {}
     brier = np.square(probability - calls.truth).sum() / totals.rows / (2 if totals.two else 1)
     pairs = [case_pairs(one.probability, one.case) for one in ranked if totals.can_compare_within]
-    means, concordant, comparable, *labelled = await sites.sum(
+    tabulated = totals.can_decide and len(classes) <= MOST_CLASSES
+    truth, called = test.y.astype(np.int64), probability.argmax(axis=1)
+    cells, own_bounds = own_cells(truth, called, test.patient, len(classes), min_cell)
+    means, concordant, comparable, bounds, *labelled = await sites.sum(
         [
             [*rates.values(), brier],
             [each.concordant.sum() for each in pairs],
             [each.comparable.sum() for each in pairs],
+            own_bounds if tabulated else [],
             *(part for one in ranked for part in one.labelled(test.patient)),
         ],
         "held-out outcomes in wide bins, and sums of ranks",
@@ -85,9 +90,21 @@ async def evaluate_classes(
         metrics["specificity"] += np.mean((1 - totals.called / (totals.rows - totals.cases))[totals.scored])
     if totals.two and (expected := labelled[0][2].sum()) > 1e-9:
         metrics["observed_expected"] = totals.cases[1] / expected
+    shown = shown_cells(bounds, min_cell) if tabulated else np.zeros(cells.shape, bool)
+    shares = _shares(calls, totals)
+    right = (calls.truth & calls.chosen).any(axis=1)
+    influences |= {
+        name: among * (right - metrics[name]) / total
+        for name, (among, total) in shares.items()
+        if name in metrics
+    }
+    variances, confusion = await sites.sum(
+        [[variance(influence, test.patient) for influence in influences.values()], cells[shown]],
+        "variances of the held-out figures, and the confusion matrix",
+    )
     return Evaluation(
         metrics,
-        await _intervals(sites, calls, test, totals, metrics, influences),
+        _intervals(dict(zip(influences, variances, strict=True)), shares, totals, metrics),
         [
             one.curves(classes[k], table, rank_sum, min_cell)
             for k, (one, table, rank_sum) in zip(totals.scored, found, strict=True)
@@ -97,6 +114,7 @@ async def evaluate_classes(
         cases=round(totals.cases[1]) if totals.two else None,
         threshold=THRESHOLD if totals.two else None,
         notes=_notes(totals, metrics, classes, min_cell),
+        confusion=matrix(shown, confusion),
     )
 
 
@@ -166,32 +184,24 @@ def _rates(totals: _Totals, right: Floats) -> dict[str, float]:
     return rates
 
 
-async def _intervals(
-    sites: Sites,
-    calls: _Calls,
-    test: Rows,
-    totals: _Totals,
-    metrics: dict[str, float],
-    of_aucs: dict[str, Floats],
-) -> dict[str, tuple[float, float]]:
-    # For each share of right calls: which of this site's rows it is over, and how many rows in all.
+def _shares(calls: _Calls, totals: _Totals) -> dict[str, tuple[Flags, float]]:
+    """For each share of right calls: which of this site's rows it is over, and how many rows in all."""
     shares = {"accuracy": (calls.truth.any(axis=1), totals.rows)}
     if totals.two:
         shares["sensitivity"] = calls.truth[:, 1], totals.cases[1]
         shares["specificity"] = calls.truth[:, 0], totals.cases[0]
         shares["precision"] = calls.chosen[:, 1], totals.called[1]
-    right = (calls.truth & calls.chosen).any(axis=1)
-    influences = of_aucs | {
-        name: among * (right - metrics[name]) / total
-        for name, (among, total) in shares.items()
-        if name in metrics
-    }
-    (variances,) = await sites.sum(
-        [[variance(np.asarray(influence), test.patient) for influence in influences.values()]],
-        "variances of the held-out figures",
-    )
+    return shares
+
+
+def _intervals(
+    variances: dict[str, float],
+    shares: dict[str, tuple[Flags, float]],
+    totals: _Totals,
+    metrics: dict[str, float],
+) -> dict[str, tuple[float, float]]:
     intervals = {}
-    for name, spread in zip(influences, variances, strict=True):
+    for name, spread in variances.items():
         if name in shares:
             intervals[name] = _wilson(metrics[name], spread, shares[name][1] * totals.patients / totals.rows)
         elif interval := concordance_interval(metrics[name], spread):

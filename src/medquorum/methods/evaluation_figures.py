@@ -32,6 +32,14 @@ class Curves(msgspec.Struct, frozen=True):
     cases: int | None = None
 
 
+class Overlap(msgspec.Struct, frozen=True):
+    """One class of a segmentation, over the patients whose masks have it."""
+
+    name: str
+    patients: int
+    dice: float
+
+
 class Evaluation(msgspec.Struct, frozen=True):
     """A model's figures on all sites' held-out rows."""
 
@@ -47,6 +55,11 @@ class Evaluation(msgspec.Struct, frozen=True):
     threshold: float | None = None
     """Two classes: a row is flagged when its probability is above this."""
     notes: list[str] = []
+    confusion: list[list[int | None]] = []
+    """Rows by true class, then by called class. None is a hidden cell, and the whole may be withheld."""
+    overlaps: list[Overlap] = []
+    per_patient: "Evaluation | None" = None
+    """Where patients have several images: the same figures, of each patient's mean probabilities."""
 
 
 def too_few(patients: float, min_cell: int, which: str = "in all") -> Evaluation:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from medquorum.methods.evaluation_figures import Curves
+from medquorum.methods.rounds import LearningPoint
 
 Point = tuple[float, float]
 
@@ -29,6 +30,14 @@ class Plot:
     marked: Point | None = None
 
 
+@dataclass(frozen=True)
+class Course:
+    across: Axis
+    up: Axis
+    points: list[Point]
+    lowest: Point
+
+
 def linear_axis(values: Sequence[float], *, steps: int = 5, as_percent: bool = False) -> Axis:
     """Round ticks that cover `values` in about `steps` steps."""
     low, high = min(values), max(values)
@@ -47,6 +56,16 @@ def roc(curves: Curves, threshold: float | None) -> Plot | None:
     points = {each.threshold: (1 - each.specificity, each.sensitivity) for each in curves.roc}
     marked = None if threshold is None else points.get(threshold)
     return Plot(linear_axis([0, 1], as_percent=True), [(0, 0), *points.values(), (1, 1)], marked)
+
+
+def learning(curve: Sequence[LearningPoint]) -> Course | None:
+    if len(curve) < 2:
+        return None
+    points: list[Point] = [(each.round, each.validation_loss) for each in curve]
+    rounds, losses = zip(*points, strict=True)
+    lowest = min(points, key=lambda point: point[1])
+    across = linear_axis([0, *rounds], steps=min(6, int(max(rounds))))
+    return Course(across, linear_axis(losses, steps=4), points, lowest)
 
 
 def calibration(curves: Curves, *, of_classes: bool) -> Plot | None:

@@ -8,7 +8,10 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from medquorum.report import axes, participation, wording
+from medquorum.methods.evaluation_confusion import MOST_CLASSES
+from medquorum.methods.evaluation_figures import Evaluation
+from medquorum.report import axes, comparison_plots, comparison_words, participation, wording
+from medquorum.report.comparison import Comparison
 from medquorum.report.forest import forest
 from medquorum.report.results import Results
 from medquorum.report.update_map import update_map
@@ -22,25 +25,39 @@ _MARKDOWN = re.compile(r"[\\`*\[\]<>&|#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<
 
 def render(results: Results) -> dict[str, bytes]:
     """`report.html` and `model-card.md`: the same bytes for the same results, on any machine."""
-    page, card = _environments()
-    style = _BLANK.sub("\n", page.get_template("report.css").render())
     curves, threshold = results.evaluation.curves, results.evaluation.threshold
     shared = {"r": results, "held_out": results.evaluation, "figures": wording.figures(results)}
-    html = page.get_template("report.html").render(
-        shared,
-        style=Markup(style),
-        style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
+    shared["per_patient"] = wording.figures_of(results.evaluation.per_patient or Evaluation())
+    html = _filled(
+        "report.html",
+        **shared,
         plots=[
             (each, axes.roc(each, threshold), axes.calibration(each, of_classes=bool(results.classes)))
             for each in curves
         ],
+        learning=axes.learning(results.learning),
+        most_classes=MOST_CLASSES,
         forest=forest(results),
         strips=participation.strips(results),
         reasons=participation.reasons(results),
         map=update_map(results),
     )
-    markdown = card.get_template("model-card.md").render(shared)
-    return {"report.html": _BLANK.sub("\n", html).encode(), "model-card.md": markdown.encode()}
+    markdown = _environments()[1].get_template("model-card.md").render(shared)
+    return {"report.html": html, "model-card.md": markdown.encode()}
+
+
+def render_comparison(comparison: Comparison) -> bytes:
+    return _filled(
+        "comparison.html", c=comparison, words=comparison_words, **comparison_plots.layout(comparison)
+    )
+
+
+def _filled(template: str, **values: object) -> bytes:
+    page, _ = _environments()
+    style = _BLANK.sub("\n", page.get_template("report.css").render())
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    html = page.get_template(template).render(values, style=Markup(style), style_hash=Markup(style_hash))
+    return _BLANK.sub("\n", html).encode()
 
 
 @cache

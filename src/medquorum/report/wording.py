@@ -1,19 +1,27 @@
 """A run's figures in words."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
+import msgspec
+
+from medquorum.methods.evaluation_figures import Evaluation
 from medquorum.report.results import Results
 
-MODELS = {
+_MODELS = {
     "logistic": "Logistic regression",
     "linear": "Linear regression",
     "poisson": "Poisson regression",
     "cox": "Cox regression",
     "mlp": "Neural network",
+    "cnn": "Convolutional network",
 }
 
 _METRICS = {
+    "dice": ("Dice", "The overlap of a patient's predicted and true masks, on average. 1 is perfect."),
+    "iou": ("IoU", "Their intersection over their union, on average."),
+    "pooled_dice": ("Pooled Dice", "Dice of all pixels together, which counts marks in empty masks too."),
     "auc": ("AUC", "How often a case is ranked above a non-case. 0.5 is chance and 1 is perfect."),
     "within_site_auc": ("Within-site AUC", "The same within each site, where knowing the site is no help."),
     "concordance": (
@@ -36,6 +44,9 @@ _METRICS = {
 _SHARES = {"sensitivity", "specificity", "precision", "accuracy", "deviance_explained"}
 _AT_THRESHOLD = {"sensitivity", "specificity", "precision", "accuracy", "f1"}
 _IN_UNITS = {"rmse", "mae", "deviance"}
+_PER_PATIENT, OWN = "patient_", "own_"
+METRIC_KEYS = [*_METRICS, *(_PER_PATIENT + key for key in ("auc", "brier", *sorted(_AT_THRESHOLD)))]
+"""What a comparison can test."""
 
 
 @dataclass(frozen=True)
@@ -46,16 +57,55 @@ class Figure:
     meaning: str
 
 
-def number(value: float | None) -> str:
-    """Three significant digits, and a dash for what is missing."""
+def model(results: Results) -> str:
+    options = results.model
+    name = _MODELS.get(options.name) or f"Network {options.timm or options.name}"
+    return f"{name}, frozen, with a logistic head" if options.frozen else name
+
+
+def row_noun(results: Results) -> str:
+    return "row" if results.images is None else "volume" if results.images.whole else "image"
+
+
+def inputs(results: Results) -> str:
+    if results.images is None:
+        return ", ".join(results.features) or "none"
+    size = " \N{MULTIPLICATION SIGN} ".join(map(str, results.images.size))
+    return f"{row_noun(results)}s of {size}, with {count(results.images.channels, 'channel')}"
+
+
+def metric_name(key: str) -> str:
+    if key.startswith(OWN):
+        return key.removeprefix(OWN)
+    return _METRICS[key.removeprefix(_PER_PATIENT)][0] + " per patient" * key.startswith(_PER_PATIENT)
+
+
+def in_units(key: str) -> bool:
+    return key in _IN_UNITS or key.startswith(OWN)
+
+
+def better(key: str) -> int:
+    """1 if higher is better, -1 if lower is, and 0 if neither."""
+    if key == "observed_expected" or key.startswith(OWN):
+        return 0
+    return -1 if key in _IN_UNITS or key.endswith("brier") else 1
+
+
+def limits(key: str) -> tuple[float, float]:
+    signed = key in ("r2", "deviance_explained") or key.startswith(OWN)
+    return -math.inf if signed else 0, 1 if better(key) > 0 else math.inf
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """So many significant digits, and a dash for what is missing."""
     if value is None:
         return "\N{EN DASH}"
     if not value:
         return "0"
-    if 99.95 <= abs(value) < 1e7:
+    if 10 ** (digits - 1) - 0.05 <= abs(value) < 1e7:
         text = f"{value:,.0f}"
     else:
-        text = f"{value:#.3g}" if 1e-4 <= abs(value) < 100 else f"{value:.1e}"
+        text = f"{value:#.{digits}g}" if 1e-4 <= abs(value) < 1e7 else f"{value:.1e}"
     return text.replace("-", "\N{MINUS SIGN}")
 
 
@@ -86,19 +136,28 @@ def count(amount: int, noun: str) -> str:
 
 def figures(results: Results) -> list[Figure]:
     """The held-out figures, the most telling first."""
-    shown, threshold = [], results.evaluation.threshold
-    for key, (name, meaning) in _METRICS.items():
-        if key in results.metrics:
-            interval = " to ".join(_metric(key, end) for end in results.evaluation.intervals.get(key, ()))
+    return figures_of(msgspec.structs.replace(results.evaluation, metrics=results.metrics))
+
+
+def figures_of(found: Evaluation) -> list[Figure]:
+    own = {
+        key: (metric_name(key), "The model's own metric, as a mean.")
+        for key in found.metrics
+        if key.startswith(OWN)
+    }
+    shown, threshold = [], found.threshold
+    for key, (name, meaning) in (_METRICS | own).items():
+        if key in found.metrics:
+            interval = " to ".join(_metric(key, end) for end in found.intervals.get(key, ()))
             at = f" at {percent(threshold)} risk" if threshold and key in _AT_THRESHOLD else ""
-            shown.append(Figure(name + at, _metric(key, results.metrics[key]), interval, meaning))
+            shown.append(Figure(name + at, _metric(key, found.metrics[key]), interval, meaning))
     return shown
 
 
 def _metric(key: str, value: float) -> str:
     if key in _SHARES:
         return percent(value)
-    if key in _IN_UNITS or abs(value) >= 100:
+    if in_units(key) or abs(value) >= 100:
         return number(value)
     return (">0.999" if 0.9995 <= value < 1 and key != "observed_expected" else f"{value:.3f}").replace(
         "-", "\N{MINUS SIGN}"
@@ -110,8 +169,15 @@ def headline(results: Results) -> str:
     metrics, held_out = results.metrics, results.evaluation.patients
     if not metrics or held_out is None:
         return f"{count(len(results.sites), 'site')} trained one model. It has no held-out score."
-    start, lead = f"In {count(held_out, 'held-out patient')}, the joint model", figures(results)[0]
+    among, rows = count(held_out, "held-out patient"), results.evaluation.rows
+    if results.images and rows:
+        samples = count(rows, f"held-out {row_noun(results)}")
+        # Without patient identifiers, every image counts as a patient.
+        among = samples if rows == held_out else f"{samples} of {count(held_out, 'patient')}"
+    start, lead = f"In {among}, the joint model", figures(results)[0]
     shown = f"{lead.name} {lead.value}" + (f", 95% interval {lead.interval}" if lead.interval else "")
+    if "dice" in metrics:
+        return f"{start} draws masks that overlap the true ones by {percent(metrics['dice'])} ({shown})."
     if "rmse" in metrics:
         miss = f"predicts {results.label} with a mean absolute error of {number(metrics['mae'])}"
         explained = metrics.get("r2", 0)
@@ -149,7 +215,9 @@ def method(results: Results) -> str:
     if results.strategy != "newton":
         rounds = count(len(results.rounds), "round")
         return f"Trained by averaging the sites' updates ({results.strategy}) over {rounds}."
-    text = "Fitted exactly, as if all rows were pooled"
+    text = (
+        f"{'Its head was fitted' if results.model.frozen else 'Fitted'} exactly, as if all rows were pooled"
+    )
     if results.model.name == "cox":
         text += ", stratified by site"
     else:

@@ -121,6 +121,9 @@ def checked_faults(
     for kind in attacks.values():
         require(kind, KINDS, "attack")
     check(attacks, exact=study.exact)
+    for kind in attacks.values():
+        if (kind == "backdoor" and study.data.kind == "images") or (kind == "label-flip" and study.data.mask):
+            raise InputError(f'"{kind}" cannot be rehearsed on these images.\nUse "sign-flip" or "noise".')
     for site in (*attacks, *drops):
         require(tidy(site), sites, "site")
     if len(attacks) == len(sites):

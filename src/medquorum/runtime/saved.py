@@ -65,7 +65,12 @@ class Model:
         return np.array(classes, dtype=object)
 
     def predict(self, data: object) -> NDArray[Any]:
-        """For each row: the likeliest class, the expected value or count, or the log relative hazard."""
+        """For each row: the likeliest class, the expected value or count, or the log relative hazard.
+
+        A segmentation gives the class of each pixel of each picture, slice or volume, at the study's size.
+        """
+        if self.schema.images and self.schema.images.masks and isinstance(self.fitted, TrainedNetwork):
+            return np.stack(list(inputs.drawn(self.fitted.predict, inputs.encode(data, self.schema)[1])))
         return self.columns(data)["prediction"]
 
     def predict_proba(self, data: object) -> Floats:
@@ -74,20 +79,28 @@ class Model:
             raise InputError(
                 f"a {self.fitted.name} model has no classes to give probabilities of. Use predict."
             )
-        return self._outputs(data, warnings.warn)
+        return self._outputs(data, warnings.warn)[1]
 
     def columns(self, data: object, warn: Callable[[str], object] = warnings.warn) -> dict[str, NDArray[Any]]:
         """What `medquorum predict` writes. `warn` hears of values that the study never met."""
-        outputs, classes = self._outputs(data, warn), self.schema.classes
+        (named, outputs), classes = self._outputs(data, warn), self.schema.classes
         if not classes:
             return {"prediction": outputs}
-        prediction = {"prediction": self.classes_[outputs.argmax(axis=1)]}
+        if self.schema.images and self.schema.images.masks:
+            return named | {f"share_{each}": outputs[:, i] for i, each in enumerate(classes)}
+        prediction = named | {"prediction": self.classes_[outputs.argmax(axis=1)]}
         if len(classes) == 2:
             return prediction | {"probability": outputs[:, 1]}
         return prediction | {f"probability_{each}": outputs[:, i] for i, each in enumerate(classes)}
 
-    def _outputs(self, data: object, warn: Callable[[str], object]) -> Floats:
-        return self.fitted.predict(self.schema.encode(read_table(data), warn))
+    def _outputs(self, data: object, warn: Callable[[str], object]) -> tuple[dict[str, NDArray[Any]], Floats]:
+        """The column that names each input, for images, and a row of outputs for each."""
+        if not (self.schema.images and isinstance(self.fitted, TrainedNetwork)):
+            return {}, self.fitted.predict(self.schema.encode(read_table(data), warn))
+        files, stack = inputs.encode(data, self.schema)
+        predict, masks = self.fitted.predict, self.schema.images.masks
+        outputs = inputs.mask_shares(predict, stack, masks) if masks else predict(stack)
+        return {"file": np.array(files, dtype=object)}, inputs.by_input(outputs, stack)
 
     def adapted(self, data: object) -> Self:
         """For a model trained with `batch_norm = "local"`: with statistics measured on a site's own data."""

@@ -9,7 +9,7 @@ from medquorum.errors import InputError
 
 
 def heat(model: nn.Module, x: NDArray[np.float32], classes: NDArray[np.int64]) -> NDArray[np.float32]:
-    """For each input, a map of its own size that runs from 0 to 1, or is all 0 if nothing speaks for the class.
+    """For each input, a map of its size from 0 to 1, or of zeros if nothing speaks for the class.
 
     The score is the class's logit less the others' mean, since only differences of logits mean anything.
     """
