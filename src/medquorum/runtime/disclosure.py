@@ -2,6 +2,7 @@
 
 from medquorum.ledger.quorum import faults, quorum
 from medquorum.runtime.study import Study
+from medquorum.training.strategies import PLAIN_STEPS
 
 
 def what_leaves(study: Study, sites: int | None) -> dict[str, list[str]]:
@@ -35,6 +36,10 @@ def _kept(study: Study) -> list[str]:
     if study.exact and study.model.site_effects == "fixed":
         own = "baseline hazard" if study.model.name == "cox" else "intercept"
         lines.append(f"This site's own {own}.")
+    if study.model.frozen:
+        lines.append("The features that the frozen network finds in each image.")
+    elif study.training.batch_norm == "local":
+        lines.append("This site's BatchNorm statistics.")
     return lines
 
 
@@ -47,11 +52,13 @@ def _shown(study: Study) -> list[str]:
     if study.data.kind == "images":
         lines = [
             f"The label's values that at least {study.data.min_cell} of its patients have.",
-            "The image size, channels and kind of value (brightness or measurement) that as many share.",
-            "Whether its pixel values seem to be on another scale than the other sites'.",
+            "Its usual image size and number of channels, if as many patients share them.",
+            "Whether its pixels are measurements, and whether they seem on another scale than elsewhere.",
         ]
     if not study.exact:
         lines.append("Its number of training patients, which is its weight in the average.")
+        if study.model.needs_torch:
+            lines.append("Its versions of PyTorch and timm, and the model as it is before any training.")
     if _screened(study):
         update = "its first step" if study.exact else "each round's update"
         lines.append(f"For the screen: the length of {update}, and its angle to each other site's.")
@@ -64,12 +71,30 @@ def _summed(study: Study) -> list[str]:
     ]
     if study.data.kind == "images":
         lines = ["Counts of images, patients and outcomes; each channel's sum and sum of squares."]
+    if study.model.frozen:
+        lines.append("The sum and sum of squares of each of the frozen network's features.")
     if study.exact:
         lines.append("At each step of the fit, the likelihood with its first and second derivatives.")
     else:
         lines.append(f"An update to the model in each of {study.training.rounds} rounds.")
+        lines += _beside_the_update(study)
     if study.data.test_fraction > 0 or study.data.split:
         lines.append("Counts and sums over held-out patients, by band of prediction, to score the model.")
+    return lines
+
+
+def _beside_the_update(study: Study) -> list[str]:
+    lines, training = [], study.training
+    if study.model.needs_torch and study.model.name != "cnn" and training.batch_norm == "average":
+        lines.append("Within each update: the change in the model's BatchNorm statistics, if it has any.")
+    if study.strategy == "scaffold":
+        lines.append("Within each update: this site's mean gradient, which is SCAFFOLD's control variate.")
+    if study.data.val_fraction or study.data.split or study.data.kind == "images":
+        lines.append("Within each update: the model's mean loss on the validation rows, if there are any.")
+    if training.local_epochs and study.strategy in PLAIN_STEPS:
+        lines.append("Once: how many steps this site takes in a round.")
+    if study.model.own_code:
+        lines.append("Totals over held-out patients of any metric that the study's own code computes.")
     return lines
 
 
@@ -77,6 +102,11 @@ def _limits(study: Study, sites: int | None) -> list[str]:
     lines = [
         "No privacy noise is added, so the model and the totals can say something about single patients."
     ]
+    if study.model.own_code:
+        lines.append(
+            f'The code "{study.model.name}" runs with this site\'s rights, and could send or read anything. '
+            f"Read it before you allow its hash, {study.model.code_sha256}."
+        )
     if study.aggregation.protection == "open":
         return lines
     if sites is None:

@@ -1,9 +1,11 @@
 """New images, for a saved model."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from medquorum.data.cells import Floats
 from medquorum.data.images.cache import Stack, decode, refuse_faults
@@ -21,6 +23,19 @@ def encode(source: Any, schema: Schema) -> tuple[list[str], Stack]:
     images = read_images(source, DataOptions(kind="images", rename=schema.rename, volumes=volumes))
     refuse_faults(images)
     return [scan.name for scan in images.scans], decode(images, replace(schema.images, masks=0))
+
+
+def drawn(predict: Callable[[Stack], Floats], stack: Stack) -> Iterator[NDArray[np.uint8]]:
+    """A segmentation's mask for each sample."""
+    for place in range(len(stack)):
+        yield predict(stack.take(slice(place, place + 1)))[0].argmax(axis=0).astype(np.uint8)
+
+
+def mask_shares(predict: Callable[[Stack], Floats], stack: Stack, classes: int) -> Floats:
+    """The share of each sample's pixels in each class."""
+    return np.array(
+        [np.bincount(mask.ravel(), minlength=classes) / mask.size for mask in drawn(predict, stack)]
+    )
 
 
 def by_input(outputs: Floats, stack: Stack) -> Floats:

@@ -157,6 +157,8 @@ def _loose(name: str) -> str:
 
 def _images(table: Table, scans: list[Scan], options: DataOptions, *, split: bool) -> Images:
     """Add what the files themselves say of patients. With `split`, a column of that name needs no naming."""
+    if not scans:
+        raise InputError(f"{table.name} holds no images.\nName class folders, a manifest or an .npz file.")
     columns = dict(table.columns)
 
     def add(title: str, cells: list[str]) -> None:

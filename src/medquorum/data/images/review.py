@@ -6,7 +6,6 @@ from itertools import compress
 
 import numpy as np
 from blake3 import blake3
-from msgspec.structs import replace
 
 from medquorum.data.cohort import Cohort
 from medquorum.data.images import shapes
@@ -33,8 +32,6 @@ def review(everything: Images, used: Images, cohort: Cohort) -> Review:
     sound = np.array([not scan.fault for scan in used.scans])
     own = shapes.offer(used.where(sound), cohort.patient[sound], options)
     pixels = shapes.settle({used.name: own}, options)
-    if own.measured is None:  # Other sites will say which kind the study has.
-        pixels = replace(pixels, measured=any(scan.header.measured for scan in used.scans))
     problems, samples, blank = [], 0, []
     alike: dict[bytes, list[int]] = {}
     for decoded in decode_each(used, pixels):

@@ -13,6 +13,7 @@ from medquorum.data.images.pixels import Pixels
 from medquorum.data.images.source import Images
 from medquorum.data.offers import listed
 from medquorum.data.options import DataOptions
+from medquorum.data.splits import patient_strata
 from medquorum.errors import InputError
 
 T = TypeVar("T", bound=Hashable)
@@ -21,7 +22,7 @@ STEPS = (16, 32, 64, 128, 224)
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """Nothing that fewer than `min_cell` patients share, and nothing that the study has settled."""
+    """No size or channels that fewer than `min_cell` patients share, and nothing that the study settles."""
 
     size: tuple[int, ...] | None = None
     channels: int | None = None
@@ -38,13 +39,14 @@ def offer(images: Images, patient: Ints, options: DataOptions) -> Shape:
     size = max(sorted(sizes), key=sizes.__getitem__, default=None)
     patients = len(np.unique(patient))
     if patients >= options.min_cell and (size is None or 2 * sizes[size] <= patients):
-        typical = median_low(max(header.size[-axes:]) for header in headers)
+        sides = patient_strata(np.array([max(header.size[-axes:]) for header in headers]), patient)
+        typical = median_low(sides[np.unique(patient)].tolist())
         size = (next((step for step in STEPS if step >= typical), STEPS[-1]),) * axes
-    kinds = shared([header.measured for header in headers])
+    measured = 2 * sum(header.measured for header in headers) > len(headers)
     return Shape(
         None if options.size else size,
         None if options.channels else max(shared([header.channels for header in headers]), default=None),
-        None if options.window else max(sorted(kinds), key=kinds.__getitem__, default=None),
+        None if options.window else measured,
     )
 
 
