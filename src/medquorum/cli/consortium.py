@@ -85,7 +85,8 @@ def _join(args: argparse.Namespace) -> None:
 
     _describe(join(home_of(args), args.invitation))
     say(
-        "", "Confirm these fingerprints with the members by another channel, then start `medquorum site run`."
+        "",
+        "Confirm the ledger's id and these fingerprints by another channel, then start `medquorum site run`.",
     )
 
 

@@ -87,6 +87,8 @@ class Approve(_Tagged, frozen=True):
     ethics: Words
     expires: date
     """The last day, in UTC, on which the study may run. Sites enforce it, since the rules read no clock."""
+    replaces: Hex32 | None = None
+    """The data's hash in the approval before, if it differs. A restored site may not know of one."""
 
 
 class Leave(_Tagged, frozen=True):
@@ -275,6 +277,9 @@ class ConsortiumRules:
             raise Rejected("the study has ended for this site")
         if approval.study != proposal.body.study:
             raise Rejected("it approves another study")
+        earlier = proposal.approvals.get(author, approval)
+        if earlier.data not in (approval.data, approval.replaces):
+            raise Rejected("this site has approved the study on other data")
         (proposal.renewed if proposal.has_begun else proposal.signed)[author] = entry
         proposal.approvals[author] = approval
 

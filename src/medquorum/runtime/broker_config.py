@@ -15,6 +15,7 @@ import msgspec
 from medquorum.crypto.keys import Card
 from medquorum.errors import InputError
 from medquorum.runtime.broker_certificates import issue
+from medquorum.runtime.names import tidy
 from medquorum.transport.brokers import HOST, Brokers
 from medquorum.transport.session import MAX_PAYLOAD
 from medquorum.transport.subjects import LIVE, SERVICES, nkey, permissions
@@ -46,9 +47,14 @@ def _read(path: Path) -> bytes:
 
 def read_card(path: Path) -> Card:
     try:
-        return msgspec.json.decode(_read(path).removeprefix(BOM_UTF8), type=Card)
+        card = msgspec.json.decode(_read(path).removeprefix(BOM_UTF8), type=Card)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InputError(f"{path} is not a site's public card: {error}. Ask the site for it again.") from None
+    if card.name != tidy(card.name):
+        raise InputError(
+            f"the name in {path}, {card.name!r}, is not as `site init` writes it. Ask for it again."
+        )
+    return card
 
 
 def read_members(folder: Path) -> list[Card]:

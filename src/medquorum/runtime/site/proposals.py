@@ -225,14 +225,15 @@ def approve(
     """Whether the approval is final yet, and what a dry run on the data warns of."""
     if expires < today():
         raise InputError(f"an approval that expires on {expires} has expired already.\nGive a later day.")
-    approval = Approve(
-        case.proposal.id, case.proposal.body.study, "0" * 64, approver, purpose, ethics, expires
-    )
-    desk.check(approval)
+    if desk.name not in desk.rules.lagging(case.proposal):
+        raise InputError(
+            f"study {case.short} has ended for this site.\nSee `medquorum study show {case.short}`."
+        )
     usable, data = case.read_data(dataset)
-    earlier = case.proposal.approvals.get(desk.name)
-    restored = earlier is not None and case.proposal.has_begun and case.consent is None
-    if earlier and earlier.data != data and (restored or (case.folder / STORE).exists()):
+    earlier, consent = case.proposal.approvals.get(desk.name), case.consent
+    replaces = earlier.data if earlier and earlier.data != data else None
+    # A restored site cannot tell how far it had got.
+    if replaces and (consent is None or consent.approval.data != replaces or (case.folder / STORE).exists()):
         raise InputError(
             f'study {case.short} began on other data than "{dataset}" holds now, and cannot change to it.\n'
             "Put the earlier file back, or withdraw and propose the study again."
@@ -240,7 +241,9 @@ def approve(
     found = inspect(usable.table, case.study.data, case.study.model.outcome)
     if found.problems:
         raise InputError("\n".join(found.problems))
-    approval = msgspec.structs.replace(approval, data=data)
+    study = case.proposal.body.study
+    approval = Approve(case.proposal.id, study, data, approver, purpose, ethics, expires, replaces)
+    desk.check(approval)
     write_whole(case.folder / "consent.json", Consent(dataset, approval))
     return desk.send(approval), [*usable.warnings, *found.warnings]
 

@@ -76,10 +76,14 @@ def read_settings(home: Home) -> Settings:
         given = tomllib.loads(path.read_text("utf-8-sig"))
         for slip in slips(given, Settings):
             raise ValueError(slip.replace("of the study", "of the file"))
+        if "policy" not in given:
+            raise ValueError(
+                "it has no [policy].\nRestore it, or write that line alone for the default policy."
+            )
         return msgspec.convert(given, Settings)
     except FileNotFoundError:
         raise InputError(
-            f"{path} is missing.\nRestore it, or make an empty one for the default policy."
+            f"{path} is missing.\nRestore it, or write one with the line [policy] for the default policy."
         ) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
