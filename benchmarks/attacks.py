@@ -13,7 +13,7 @@ import os
 import tempfile
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 
 import msgspec
@@ -151,21 +151,14 @@ def stacked(parts):
     return Rows(np.vstack([p.x for p in parts]), np.hstack([p.y for p in parts]), np.hstack(patients))
 
 
-def settings(arguments, suits=lambda consortium: True):
-    """Each table, cut and number of sites, with the first seeds that suit."""
+def settings(arguments):
+    """Each table, cut and number of sites, once for each seed."""
     for name in arguments.tables:
         for how, count in [("real", 4)] if name == "hospitals" else product(arguments.cuts, arguments.sites):
             skew = 0.5 if how == "skew" else None
-            cuts = (
-                Consortium(name, skew, count, s, arguments.model, arguments.masked) for s in range(1, 100)
-            )
-            yield [name, how, count], list(islice(filter(suits, cuts), arguments.seeds))
-
-
-def all_honest_sites_train(consortium):
-    """An honest site under min_cell sits out. With f attackers too no quorum is left, so a study pauses."""
-    honest = consortium.prepared.keys() - consortium.attackers
-    return all(consortium.prepared[site].train.patients >= consortium.study.data.min_cell for site in honest)
+            seeds = range(1, arguments.seeds + 1)
+            cuts = [Consortium(name, skew, count, seed, arguments.model, arguments.masked) for seed in seeds]
+            yield [name, how, count], cuts
 
 
 def line(*cells):
@@ -181,7 +174,7 @@ def attacked(arguments):
     """Mean AUC over the seeds, in bold where it is more than 0.02 below the same rule's clean run."""
     header("Rule", "clean", *KINDS, "Backdoor success (clean)")
     losses = []
-    for label, consortia in settings(arguments, all_honest_sites_train):
+    for label, consortia in settings(arguments):
         for rule in arguments.rules:
             scores = {kind: [each.score(rule, kind) for each in consortia] for kind in (None, *KINDS)}
             auc = {kind: np.array([score.auc for score in runs]) for kind, runs in scores.items()}

@@ -53,3 +53,9 @@ def test_a_column_names_the_sites_and_is_then_gone():
 def test_a_column_that_cannot_name_the_sites_is_refused(by, message):
     with pytest.raises(InputError, match=message):
         cut.by_column(read_table(pd.DataFrame({"unit": ["a", None], "y": [0, 1]})), by, DataOptions("y"))
+
+
+def test_a_skewed_cut_leaves_every_site_enough_patients_to_train_on():
+    table = read_table(pd.DataFrame({"x": np.arange(300.0), "y": np.arange(300) % 2}))
+    for seed in range(20):
+        assert min(map(len, cut.evenly(table, DataOptions("y"), 10, 0.1, seed).values())) >= 10

@@ -64,8 +64,8 @@ def evenly(
     site = np.empty(len(strata), dtype=np.int64)
     site[order] = np.arange(len(strata)) % sites
     if skew is not None:
-        # Every site keeps its first few patients, so that none is too small to take part.
-        free = order[sites * options.min_cell :]
+        # Every site keeps its first few patients, so that none is too small to train once some are held out.
+        free = order[2 * sites * options.min_cell :]
         for stratum in np.unique(strata):
             members = free[strata[free] == stratum]
             site[members] = random.choice(sites, len(members), p=random.dirichlet(np.full(sites, skew)))
