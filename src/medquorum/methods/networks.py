@@ -50,6 +50,7 @@ class _Build:
     tensors: str
     """A hash of their names, shapes and parts."""
     probe: float
+    """The sum of the weights' sizes."""
     versions: str
 
 
@@ -174,7 +175,7 @@ async def _agree_on_start(sites: Sites, own: TrainedNetwork, versions: str) -> T
     vector = own.vector()
     shapes = sorted((name, each.shape, each.dtype.name) for name, each in own.parameters.items())
     layout = hashlib.sha256(msgspec.json.encode([own.blueprint, shapes])).hexdigest()
-    mine = _Build(layout, float(np.abs(vector[np.isfinite(vector)]).sum()), versions)
+    mine = _Build(layout, float(np.abs(vector[: own.size(own.blueprint.learned)]).sum()), versions)
     builds = await sites.gather(mine, _Build, "the model's layout, and library versions")
     for site, theirs in builds.items():
         if theirs.tensors != mine.tensors or not math.isclose(theirs.probe, mine.probe, rel_tol=1e-6):
@@ -183,7 +184,14 @@ async def _agree_on_start(sites: Sites, own: TrainedNetwork, versions: str) -> T
                 f"({versions}).\nInstall the same versions, or name the starting weights under model.weights."
             )
     pieces = np.split(vector, range(PIECE, len(vector), PIECE))
-    return own.holding(np.concatenate([await sites.agree(piece, START_TOPIC) for piece in pieces]))
+    agreed = np.concatenate([await sites.agree(piece, START_TOPIC) for piece in pieces])
+    # `agree` allows for the largest value's last digits, and that may be a counter in the millions.
+    if not np.allclose(agreed, vector, rtol=1e-5, atol=1e-5, equal_nan=True):
+        raise StudyStopped(
+            f"the starting weights on the ledger are not those that {sites.name} drew from the seed.\n"
+            "Make the model's code draw from PyTorch's generator alone."
+        )
+    return own.holding(agreed)
 
 
 def _notes(saved: TrainedNetwork, given: TrainingOptions) -> list[str]:

@@ -75,27 +75,25 @@ async def train(
         mean_effort = min(max(total / max(1, count), 1), learner.effort(totals.split_rows[TRAIN]))
     strategy, control = STRATEGIES[options.strategy or "fedavg"], np.zeros(joint.size - len(joint.values))
 
+    def reach(round: int) -> float:
+        """A gradient times this is about as long as a move, so neither crowds out the other."""
+        return options.rate(round) / options.warmth(round) * mean_effort
+
     def update(round: int) -> Floats:
-        # A gradient times this is about as long as a move, so neither crowds out the other.
-        reach = options.rate(round) * mean_effort
         own = Checkpoint(sites.folder).before(round) if len(control) else None
-        walk = partial(learner.walk, joint.values, round)
-        own_control = control if own is None else own
+        walk, own_control = partial(learner.walk, joint.values, round), control if own is None else own
         done = strategy(Turn(walk, options.fedprox.mu, effort / mean_effort, control, own_control))
-        move = density * pace((round - 1) / options.rounds) * (done.move - joint.shrinkage)
-        parts = [move, done.statistics / joint.units, density * reach * done.control]
+        move, statistics = joint.as_sent(done.move, done.statistics)
+        move *= density * pace((round - 1) / options.rounds)
+        parts = [move, statistics, density * reach(round) * done.control]
         if validating:
-            loss = (
-                min(max(learner.validation_loss(joint.values), -LARGEST_LOSS), LARGEST_LOSS)
-                if validation_weight
-                else 0
-            )
+            loss = learner.validation_loss(joint.values) if validation_weight else 0.0
             unit = VALIDATION_SHARE * (sites.bound if math.isfinite(sites.bound) else first_bound)
-            parts.append(unit * validation_weight * np.array([loss, 1]))
+            parts.append(unit * validation_weight * np.clip([loss, 1], -LARGEST_LOSS, LARGEST_LOSS))
         sent = _clipped(np.concatenate(parts), sites.bound)
         if len(control) and np.isfinite(sent).all():
             # As it was sent, clipped or not, so that the sites' corrections add up to zero.
-            Checkpoint(sites.folder).keep(round, joint.control(sent) / reach)
+            Checkpoint(sites.folder).keep(round, joint.control(sent) / reach(round))
         return sent
 
     await sites.start_averaging(patients, joint.size + VALIDATION_VALUES * validating, first_bound)
@@ -107,8 +105,8 @@ async def train(
         if step is None:
             skipped += 1
             continue
-        slope = float(np.abs(joint.take(step)).max()) / (options.rate(round) * mean_effort)
-        control = joint.control(step) / (options.rate(round) * mean_effort)
+        slope = float(np.abs(joint.take(step)).max()) / reach(round)
+        control = joint.control(step) / reach(round)
         learning += [LearningPoint(round - 1, loss) for loss in joint.losses[len(learning) :]]
     if len(control):
         Checkpoint(sites.folder).clear()

@@ -6,7 +6,9 @@ Finding and hashing run nothing. Only `factory` imports, and its callers have th
 import hashlib
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -16,7 +18,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from medquorum.errors import InputError
+from medquorum.errors import InputError, MedquorumError
 from medquorum.models.options import PRETRAINED, ModelOptions
 
 folders: list[Path] = []
@@ -47,14 +49,28 @@ def pinned(model: ModelOptions) -> ModelOptions:
 def factory(model: ModelOptions) -> Callable[..., Any]:
     """Import the pinned code."""
     source, (name, _, function) = _source(model), model.name.partition(":")
-    try:
-        module = _package(source, name, model.code_sha256) if source.is_dir() else _script(source, name)
-    except ImportError as error:
-        raise InputError(f'{source} cannot be imported: {error}.\nInstall what "{name}" needs.') from error
+    module = _package(source, name, model.code_sha256) if source.is_dir() else _script(source, name)
     found: Callable[..., Any] | None = getattr(module, function, None)
     if not callable(found):
         raise InputError(f'{source} has no function "{function}".\nCorrect model.name.')
     return found
+
+
+@contextmanager
+def own_faults(model: ModelOptions) -> Iterator[None]:
+    """An error in the user's code is theirs to mend, so it is given with its line."""
+    try:
+        yield
+    except Exception as error:
+        if not model.own_code or isinstance(error, MedquorumError | OSError):
+            raise
+        source, frames = _source(model), traceback.extract_tb(error.__traceback__)
+        lines = [f"{f.filename}, line {f.lineno}" for f in frames if Path(f.filename).is_relative_to(source)]
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"{lines[-1] if lines else model.name}: {type(error).__name__}: {cause}\n"
+            "Mend the code, or install what it needs. MEDQUORUM_DEBUG=1 shows the whole traceback."
+        ) from error
 
 
 def weights_file(model: ModelOptions) -> Path:

@@ -57,7 +57,7 @@ class Joint:
 
     def __init__(self, values: Floats, learned: int, options: TrainingOptions, decay: float = 0.0) -> None:
         self.values, self.learned, self._patience = values, learned, options.patience
-        self._rate, self._decay, self._moves = options.rate, decay, 0
+        self._options, self._decay, self._moves = options, decay, 0
         self.size = len(values) + learned * (options.strategy == "scaffold")
         """Of an update, without the validation loss."""
         self.losses: list[float] = []
@@ -66,18 +66,6 @@ class Joint:
             self._rule = adaptive(getattr(options, options.strategy), yogi=options.strategy == "fedyogi")
         else:
             self._rule = momentum(options.inertia)
-
-    @property
-    def units(self) -> Floats:
-        return STATISTICS_UNIT * (1 + np.abs(self.values[self.learned :]))
-
-    @property
-    def shrinkage(self) -> Floats:
-        """What weight decay adds to every site's move alike. It is taken out of the updates and put back
-        after the average, since it would make a poisoned site seem to agree with the rest.
-        """
-        share: float = min(1, self._rate(self._moves + 1) * self._decay)
-        return -share * self.values[: self.learned]
 
     @property
     def stale(self) -> int:
@@ -104,8 +92,25 @@ class Joint:
         if len(validation) and validation[1] > 0:
             self.losses.append(float(validation[0] / validation[1]))
             self._best = self._best if self.stale else self.values
-        delta += self.shrinkage
+        delta = delta * self._options.warmth(self._moves + 1) + self._shrinkage
         self._moves += 1
         # Statistics are plain means: momentum could overshoot to a negative variance.
-        self.values = self.values + np.concatenate([self._rule(delta), statistics * self.units])
+        self.values = self.values + np.concatenate([self._rule(delta), statistics * self._units])
         return np.asarray(delta)
+
+    def as_sent(self, move: Floats, statistics: Floats) -> tuple[Floats, Floats]:
+        """What `take` undoes. It is all for the sake of the screen.
+
+        Weight decay adds the same to every site's move, and would make a poisoned site seem to agree with the
+        rest. The short steps of a warm-up show most clearly who disagrees, so they are sent at full length.
+        """
+        return (move - self._shrinkage) / self._options.warmth(self._moves + 1), statistics / self._units
+
+    @property
+    def _shrinkage(self) -> Floats:
+        share: float = min(1, self._options.rate(self._moves + 1) * self._decay)
+        return -share * self.values[: self.learned]
+
+    @property
+    def _units(self) -> Floats:
+        return STATISTICS_UNIT * (1 + np.abs(self.values[self.learned :]))

@@ -74,6 +74,10 @@ class TrainingOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return self.local_steps or 1
         return max(1, math.ceil(self.local_epochs * max(1, rows // batch)))
 
+    def warmth(self, round: int) -> float:
+        """The cosine schedule rises over the first tenth of the rounds."""
+        return min(1, round / max(1, self.rounds / 10)) if self.schedule == "cosine" else 1
+
     def rate(self, round: int) -> float:
         """Long steps make progress early. Short ones keep a site from drifting towards a model of its own,
         which would bias the average.
@@ -82,8 +86,7 @@ class TrainingOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.schedule == "linear":
             share = 1 - progress
         elif self.schedule == "cosine":
-            # The first tenth warms up. Its short steps also show the screen most clearly who disagrees.
-            share = min(1, round / max(1, self.rounds / 10)) * (1 + _cosine(math.pi * progress)) / 2
+            share = self.warmth(round) * (1 + _cosine(math.pi * progress)) / 2
         return (self.learning_rate or 1.0) * max(share, 1e-6)
 
 

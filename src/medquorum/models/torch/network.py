@@ -16,6 +16,7 @@ from torch.optim.swa_utils import update_bn
 
 from medquorum.errors import InputError
 from medquorum.models.rows import Floats, Inputs, Rows
+from medquorum.models.supplies import own_faults
 from medquorum.models.torch.parts import build
 from medquorum.models.trained import Blueprint, Tensors, TrainedNetwork
 
@@ -53,7 +54,7 @@ class Network:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         name, shape, classes = blueprint.model.name, blueprint.shape, blueprint.classes
         try:
-            with seeded(seed), torch.no_grad():
+            with own_faults(blueprint.model), seeded(seed), torch.no_grad():
                 self.parts = build(blueprint, seed, fresh=fresh)
                 self.model = self.parts.model.float().eval()
                 # This also gives lazy layers their sizes.
@@ -146,7 +147,7 @@ class Network:
         model = (self.model if model is None else model).to(self.device).eval()
         size = max(1, BATCH_VALUES // prod(self.blueprint.shape))
         places = [slice(start, start + size) for start in range(0, len(x), size)]
-        with torch.no_grad():
+        with own_faults(self.blueprint.model), torch.no_grad():
             scores = [score(model(self.inputs(x, at)), at).numpy(force=True) for at in places]
         return np.concatenate(scores or [np.zeros(0)], dtype=np.float64)
 

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, default_collate
 
 from medquorum.errors import InputError
 from medquorum.models.rows import Floats, Rows
+from medquorum.models.supplies import own_faults
 from medquorum.models.torch.network import Network, seeded
 from medquorum.models.trained import TrainedNetwork
 from medquorum.training.local import randomness
@@ -58,7 +59,8 @@ class TorchLearner:
         if parts.loss is None and not network.output_sides:
             offsets = logit_offsets(self.train.y, self.pooled_classes, self.options)
             self._offsets = torch.tensor(offsets, dtype=torch.float32, device=network.device)
-        self._dataset: Any = parts.dataset(Pairs(network, self.train)) if parts.dataset else None
+        with own_faults(network.blueprint.model), seeded(self.seed):
+            self._dataset: Any = parts.dataset(Pairs(network, self.train)) if parts.dataset else None
         if parts.dataset and not (
             hasattr(self._dataset, "__len__") and hasattr(self._dataset, "__getitem__")
         ):
@@ -89,7 +91,7 @@ class TorchLearner:
         )
         rng = randomness(self.seed, self.site, round)
         network.model.train()
-        with seeded(int(rng.integers(2**63))):
+        with own_faults(network.blueprint.model), seeded(int(rng.integers(2**63))):
             for which in self._batches(rng):
                 inputs, targets = augmented(*self._read(which), options.augment, mirror=options.mirror)
                 optimizer.zero_grad()
