@@ -152,7 +152,27 @@ def test_a_folder_that_is_not_one_stack_is_refused(tmp_path, change, words):
         pixels_of(tmp_path, size=(4, 4), channels=1)
 
 
+def test_a_file_that_makes_the_decoder_abort_is_named_and_the_next_is_read(tmp_path):
+    sound = SHIPPED / "JPGExtended.dcm"
+    content = bytearray(sound.read_bytes())
+    content[content.rindex(b"\xff\xd8\xff") + 6] = 0  # the precision
+    (tmp_path / "a.dcm").write_bytes(content)
+    with pytest.raises(InputError, match="JPEG data is damaged"):
+        pixels_of(tmp_path / "a.dcm")
+    assert pixels_of(sound).any()
+
+
 def test_a_header_that_promises_too_many_pixels_is_refused(tmp_path):
     path = dicom(tmp_path / "a.dcm", noise(4, 4), Rows=60_000, Columns=60_000)
     with pytest.raises(InputError, match="limits are"):
         pixels_of(path)
+
+
+@pytest.mark.parametrize("compressor", ["JPEG", "JPEG2000"])
+def test_losslessly_compressed_signed_pixels(tmp_path, compressor):
+    values = noise(1, 32, 48, top=3000, dtype=np.int16) - 1000
+    image = sitk.GetImageFromArray(values)
+    image.SetMetaData("0008|0060", "CT")
+    sitk.WriteImage(image, str(tmp_path / "a.dcm"), useCompression=True, compressor=compressor)
+    assert pydicom.dcmread(tmp_path / "a.dcm").file_meta.TransferSyntaxUID.is_compressed
+    np.testing.assert_array_equal(pixels_of(tmp_path / "a.dcm")[:, 0], values)

@@ -86,9 +86,9 @@ def test_duplicates_are_named_across_splits_and_formats(tmp_path):
     class_folders(tmp_path / "train")
     class_folders(tmp_path / "test", seed=1)
     picture(tmp_path / "train/ill/a.png", noise(16, 16, seed=77))
-    picture(tmp_path / "test/healthy/b.bmp", noise(16, 16, seed=77))
+    picture(tmp_path / "test/healthy/b.jpg", noise(16, 16, seed=77), quality=90)
     (warning,) = (each for each in found(tmp_path).warnings if "duplicates" in each)
-    assert warning.startswith('"test/healthy/b.bmp" and "train/ill/a.png"')
+    assert warning.startswith('"test/healthy/b.jpg" and "train/ill/a.png"')
     assert "different splits and with different labels" in warning
 
 

@@ -1,6 +1,5 @@
 """DICOM files and series. Of the header, only the patient's identifier is kept, and only at the site."""
 
-import importlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ from pydicom import Dataset, uid
 from pydicom.filereader import read_dataset, read_preamble
 from pydicom.pixels.decoders.base import get_decoder
 from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, apply_voi
-from pydicom.pixels.utils import iter_pixels, pixel_dtype
+from pydicom.pixels.utils import iter_pixels
 
 from medquorum.data.cells import Floats
+from medquorum.data.images import old_jpeg
 from medquorum.data.images.orientation import upright
 from medquorum.data.images.pixels import Pixels
 from medquorum.data.images.scan import MAX_VALUES, Header, Raw, Unusable
@@ -107,10 +107,16 @@ def _opened(path: Path, *, stop_before_pixels: bool = False) -> Dataset:
         explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
         file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
     syntax = file.file_meta.TransferSyntaxUID
-    if syntax.is_compressed and (syntax not in DECODERS or (_twelve_bit(file) and len(_frames([file])) > 1)):
+    if not syntax.is_compressed:
+        return file
+    if syntax not in DECODERS:
         raise Unusable(f"is compressed as {syntax.name}, which has no decoder here. Export it uncompressed")
-    if syntax.is_compressed and DECODERS[syntax] not in get_decoder(syntax).available_plugins:
-        raise ModuleNotFoundError(name=DECODERS[syntax])
+    decoder = "gdcm" if syntax == uid.JPEGExtended12Bit and file.BitsStored > 8 else DECODERS[syntax]
+    if decoder not in get_decoder(syntax).available_plugins:
+        raise ModuleNotFoundError(name=decoder)
+    if decoder == "gdcm" and not stop_before_pixels:
+        file.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+        file.PixelData, file.PlanarConfiguration = old_jpeg.decoded(path), 0
     return file
 
 
@@ -133,10 +139,6 @@ def _frames(files: list[Dataset]) -> list[_Frame]:
     return [
         _Frame(file, number) for file, count in zip(files, counts, strict=True) for number in range(count)
     ]
-
-
-def _twelve_bit(file: Dataset) -> bool:
-    return bool(file.file_meta.TransferSyntaxUID == uid.JPEGExtended12Bit and file.BitsStored > 8)
 
 
 def _measured(file: Dataset) -> bool:
@@ -179,13 +181,6 @@ def _in_order(frames: list[_Frame]) -> tuple[list[_Frame], Floats | None]:
 
 def _stored(frame: _Frame) -> NDArray[Any]:
     """Colours come as RGB, however they were stored."""
-    if _twelve_bit(frame.file):  # GDCM decodes these, but pydicom does not ask it to.
-        reader = importlib.import_module("gdcm").ImageReader()
-        reader.SetFileName(str(frame.file.filename))
-        if not reader.Read() or (content := reader.GetImage().GetBuffer()) is None:
-            raise ValueError("its JPEG data is damaged")
-        values = np.frombuffer(content.encode("utf-8", "surrogateescape"), pixel_dtype(frame.file))
-        return values.reshape(frame.file.Rows, frame.file.Columns)
     plugin = DECODERS.get(frame.file.file_meta.TransferSyntaxUID, "")
     return next(iter_pixels(frame.file, indices=[frame.number], decoding_plugin=plugin))
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
-from blake3 import blake3
 
 from medquorum.data.cohort import Cohort
 from medquorum.data.images import shapes
 from medquorum.data.images.cache import decode_each
+from medquorum.data.images.copies import Copies
 from medquorum.data.images.source import Images
 from medquorum.data.offers import listed
 from medquorum.data.options import fold
@@ -33,17 +33,17 @@ def review(everything: Images, used: Images, cohort: Cohort) -> Review:
     own = shapes.offer(used.where(sound), cohort.patient[sound], options)
     pixels = shapes.settle({used.name: own}, options)
     problems, samples, blank = [], 0, []
-    alike: dict[bytes, list[int]] = {}
+    copies = Copies(len(used))
     for decoded in decode_each(used, pixels):
         if isinstance(decoded, str):
             problems.append(decoded)
             continue
         samples += len(decoded.samples)
-        alike.setdefault(blake3(decoded.samples.tobytes()).digest(), []).append(decoded.row)
+        copies.add(decoded.row, decoded.samples)
         if decoded.samples.min() == decoded.samples.max():
             blank.append(used.scans[decoded.row].name)
 
-    warnings = _capped(list(_duplicates(used, cohort, alike)))
+    warnings = _capped(list(_duplicates(used, cohort, copies.groups())))
     unlabelled = sorted({scan.name for scan in everything.scans} - {scan.name for scan in used.scans})
     for names, remark in (
         (unlabelled, "Without a label, and so left out: {}."),
@@ -71,14 +71,14 @@ def review(everything: Images, used: Images, cohort: Cohort) -> Review:
     return Review(_capped(sorted(problems)), warnings, facts)
 
 
-def _duplicates(used: Images, cohort: Cohort, alike: dict[bytes, list[int]]) -> Iterator[str]:
+def _duplicates(used: Images, cohort: Cohort, groups: list[list[int]]) -> Iterator[str]:
     options = cohort.options
     column = None if options.fold else options.split or used.implied.get("split")
     sides = None
     if column is not None:
         sides = np.array([*SIDES.values(), -1, -1])[used.columns[fold(column)].positions(list(SIDES))]
     label = cohort.cells(options.label).ranks()
-    for rows in sorted(sorted(rows) for rows in alike.values() if len(rows) > 1):
+    for rows in groups:
         remarks = {
             "in different splits": sides is not None and np.ptp(sides[rows]) > 0,
             "under different patients, so a split may part them": sides is None
@@ -87,7 +87,7 @@ def _duplicates(used: Images, cohort: Cohort, alike: dict[bytes, list[int]]) -> 
         }
         if said := list(compress(remarks, remarks.values())):
             names = listed(quoted(used.scans[row].name, 300) for row in rows)
-            yield f"{names} are duplicates, {' and '.join(said)}."
+            yield f"{names} are duplicates or nearly so, {' and '.join(said)}."
 
 
 def _capped(lines: list[str]) -> list[str]:
