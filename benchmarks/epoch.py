@@ -3,8 +3,8 @@
     python benchmarks/epoch.py [--repeats N]
 
 Both train the same network with the same optimiser on the same random images, without augmentation. The bare
-loop has them in memory as one standardised tensor. The site reads each batch from its cache on disk, and its time
-includes loading the joint model and working out its update. The two take turns, and the medians are compared.
+loop has them in memory as one standardised tensor. The site reads each batch from its cache on disk, and its
+time includes loading the joint model and working out its update. They take turns, and medians are compared.
 """
 
 import argparse

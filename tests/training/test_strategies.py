@@ -206,5 +206,5 @@ def test_patience_needs_validation_rows():
 
 def test_the_cosine_schedule():
     rates = [TrainingOptions(rounds=40, learning_rate=2, schedule="cosine").rate(r) for r in range(1, 41)]
-    expected = (1 + np.cos(np.pi * np.arange(40) / 40)) * np.minimum(1, np.arange(1, 41) / 4)
+    expected = (1 + np.cos(np.pi * np.arange(40) / 40)) * np.minimum(1, np.arange(1, 41) / 4) ** 2
     np.testing.assert_allclose(rates, expected, rtol=1e-10)

@@ -27,8 +27,8 @@ from medquorum.training.strategies import PLAIN_STEPS
 START_TOPIC = "starting weights"
 PIECE = 2**22
 """Starting weights in one message."""
-LEAST_SAMPLES, MOST_EPOCHS = 1536, 3
-"""By default a round is one epoch. A small data set gets up to three, to reach this many samples."""
+LEAST_SAMPLES, MOST_EPOCHS = 2560, 5
+"""By default a round is one epoch. A small data set gets up to five, to reach this many samples."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ def settled(training: TrainingOptions, blueprint: Blueprint) -> TrainingOptions:
         eta=1e-3 if gentle else 1e-2,
         optimizer="sgd" if sgd else "adam",
         learning_rate=(0.1 if sgd else 1e-3) / (10 if gentle else 1),
-        weight_decay=5e-4 if sgd else 0.05,
+        weight_decay=2e-3 if sgd else 0.05,
         schedule="cosine",
         batch_size=4 if len(blueprint.shape) > 3 else 32,
         class_weights="balanced" if images else "none",
         augment="medium" if images else "none",
-        mirror=False,
+        mirror=blueprint.model.name == "cnn" and len(blueprint.shape) == 3 and training.augment != "none",
     )
 
 
@@ -122,6 +122,8 @@ async def fit_network(
             "The classes were weighted, so the probabilities do not reflect how common each one is. "
             'If they should, set training.class_weights = "none".'
         )
+    if options.mirror and training.mirror is None:
+        notes.append("Images were mirrored at random. If left and right matter, set training.mirror = false.")
     return NetworkFit(saved, saved, notes, trained.learning)
 
 

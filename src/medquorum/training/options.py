@@ -76,7 +76,8 @@ class TrainingOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def warmth(self, round: int) -> float:
         """The cosine schedule rises over the first tenth of the rounds."""
-        return min(1, round / max(1, self.rounds / 10)) if self.schedule == "cosine" else 1
+        share = min(1, round / max(1, self.rounds / 10))
+        return share * share if self.schedule == "cosine" else 1
 
     def rate(self, round: int) -> float:
         """Long steps make progress early. Short ones keep a site from drifting towards a model of its own,

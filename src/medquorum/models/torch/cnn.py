@@ -1,4 +1,4 @@
-"""The default model for images: about 65,000 parameters, cheap enough to train without a GPU.
+"""The default model for images: about 63,000 parameters, cheap enough to train without a GPU.
 
 It has GroupNorm (Wu and He 2018), not BatchNorm, so an image's score depends on no other image. A site
 whose batches are mostly of one class then computes the same function as every other.
