@@ -151,6 +151,13 @@ def test_new_images_are_read_as_the_study_read_its_own_in_the_order_given(tmp_pa
     np.testing.assert_array_equal(again.batch(slice(None)), stack.batch([5, 0, 5]))
 
 
+def test_a_model_of_pictures_sees_ct_in_its_own_window_with_a_warning(tmp_path):
+    schema, units = Schema([], "label", images=Pixels((1, 3), 1)), np.array([[-500, 0, 500]], np.int16)
+    path = dicom(tmp_path / "a.dcm", units, WindowCenter=0.5, WindowWidth=101)
+    with pytest.warns(UserWarning, match="own windows"):
+        assert inputs.encode(path, schema)[1].batch([0]).ravel().tolist() == [0, 0.5, 1]
+
+
 def test_the_cache_is_private_used_again_and_keyed_by_content_and_options(tmp_path, monkeypatch):
     root, folder, decodings = class_folders(tmp_path / "set", 2), tmp_path / "cache", []
     decode_each = cache.decode_each

@@ -110,6 +110,17 @@ def test_headers_name_the_patient_or_at_least_the_visit(tmp_path):
     assert len({a, b, c, d}) == 4
 
 
+def test_a_patient_on_both_sides_of_the_folders_is_named_by_file(tmp_path):
+    for side in ("train", "test"):
+        dicom(tmp_path / side / "ill/1.dcm", noise(4, 4))
+    assert '"train/ill/1.dcm": "train" in column "split" differs' in found(tmp_path).problems[0]
+
+
+def test_images_with_no_class_folder_have_no_labels(tmp_path):
+    picture(tmp_path / "a.png", noise(4, 4))
+    assert "Give each class a folder" in found(tmp_path).problems[0]
+
+
 def test_an_opt_out_list_is_matched_on_headers_and_needs_every_patient_named(tmp_path):
     (tmp_path / "out.csv").write_text("patient\nA\n")
     root = ct_folders(tmp_path / "ct")

@@ -28,6 +28,11 @@ def labelled(table: Table, options: DataOptions, outcome: Outcome) -> Mask:
     """The rows that have a label, and a follow-up time if the model needs one."""
     if (outcome == "event") != (options.time is not None):
         raise InputError("data.time and the cox model go together. Set both or neither.")
+    if table.unit == "image" and fold(options.label) not in table.columns:
+        raise InputError(
+            f"{table.name} has no labels.\n"
+            'Give each class a folder, save an array "labels", or list the images in a manifest.'
+        )
     columns = {name: table.column(column, role(name)) for name, column in options.roles.items()}
     return columns["label"].present & columns.get("time", columns["label"]).present
 

@@ -83,10 +83,11 @@ class Table:
     def column(self, name: str, why: str, fix: str = "Rename it, or map it under [data.rename]") -> Cells:
         if fold(name) in self.columns:
             return self.columns[fold(name)]
-        near = difflib.get_close_matches(fold(name), self.columns, cutoff=0.5, n=1)
-        shown = near or list(self.columns)[:8]
+        own = [key for key in self.columns if key != self.implied.get("patient")]
+        near = difflib.get_close_matches(fold(name), own, cutoff=0.5, n=1)
+        shown = near or own[:8]
         has = ", ".join(quoted(self.columns[key].name) for key in shown)
-        more = " and more" if not near and len(shown) < len(self.columns) else ""
+        more = " and more" if not near and len(shown) < len(own) else ""
         raise InputError(f'{self.name} has no column "{name}", which {why}.\nIt has {has}{more}. {fix}.')
 
     def refuse(self, cells: Cells, rows: Mask, problem: str) -> None:
@@ -94,11 +95,14 @@ class Table:
         if rows.any():
             raise InputError(self.describe(cells, rows, problem))
 
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.lines[row]}"
+
     def describe(self, cells: Cells, rows: Mask, problem: str) -> str:
         row, others = int(rows.argmax()), int(rows.sum()) - 1
         value = quoted(cells.texts[int(cells.codes[row])])
         more = f" (and {others:,} more)" if others else ""
-        return f'{self.name}, {self.unit} {self.lines[row]}{more}: {value} in column "{cells.name}" {problem}'
+        return f'{self.name}, {self.place(row)}{more}: {value} in column "{cells.name}" {problem}'
 
     def numbers(self, cells: Cells, fix: str = "") -> Floats:
         """A column's values, NaN where missing."""

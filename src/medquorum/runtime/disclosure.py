@@ -78,8 +78,10 @@ def _summed(study: Study) -> list[str]:
     else:
         lines.append(f"An update to the model in each of {study.training.rounds} rounds.")
         lines += _beside_the_update(study)
-    if study.data.test_fraction > 0 or study.data.split:
-        lines.append("Counts and sums over held-out patients, by band of prediction, to score the model.")
+    if study.data.test_fraction > 0 or study.data.split or study.data.fold:
+        lines.append(
+            "Counts and sums over held-out patients, by class and band of prediction, to score the model."
+        )
     return lines
 
 
@@ -123,7 +125,7 @@ def _limits(study: Study, sites: int | None) -> list[str]:
         lines.append(
             "Totals taken with and without this site, should it be left out, say something about it."
         )
-    if _screened(study):
+    if _screened(study) and study.data.kind == "table":
         lines += _short_updates(study, sites)
     return lines
 

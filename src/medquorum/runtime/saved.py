@@ -97,7 +97,7 @@ class Model:
         """The column that names each input, for images, and a row of outputs for each."""
         if not (self.schema.images and isinstance(self.fitted, TrainedNetwork)):
             return {}, self.fitted.predict(self.schema.encode(read_table(data), warn))
-        files, stack = inputs.encode(data, self.schema)
+        files, stack = inputs.encode(data, self.schema, warn)
         predict, masks = self.fitted.predict, self.schema.images.masks
         outputs = inputs.mask_shares(predict, stack, masks) if masks else predict(stack)
         return {"file": np.array(files, dtype=object)}, inputs.by_input(outputs, stack)

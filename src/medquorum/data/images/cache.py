@@ -106,7 +106,8 @@ def moments(samples: NDArray[Any]) -> Floats:
     white = 255.0 if samples.dtype == np.uint8 else 1.0
     sums = values.sum(axis=(0, 2), dtype=np.float64)
     squares = np.einsum("ncp,ncp->c", values, values, dtype=np.float64)
-    return np.array([sums / white, squares / white**2]) / int(values.shape[2])
+    totals: Floats = np.array([sums / white, squares / white**2]) / values.shape[2]
+    return totals
 
 
 class _Records:

@@ -186,7 +186,7 @@ def _stored(frame: _Frame) -> NDArray[Any]:
 
 
 def _grey(frame: _Frame) -> NDArray[Any]:
-    values = apply_modality_lut(_stored(frame), frame.group("PixelValueTransformationSequence"))
+    values: NDArray[Any] = apply_modality_lut(_stored(frame), frame.group("PixelValueTransformationSequence"))
     return values * float(frame.file.get("DoseGridScaling") or 1)
 
 

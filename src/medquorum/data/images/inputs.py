@@ -1,5 +1,6 @@
 """New images, for a saved model."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -8,21 +9,33 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from medquorum.data.cells import Floats
-from medquorum.data.images.cache import Stack, decode, refuse_faults
+from medquorum.data.images.cache import Stack, decode, describe, refuse_faults
 from medquorum.data.images.listing import read_images
 from medquorum.data.options import DataOptions
 from medquorum.data.schema import Schema
 from medquorum.errors import InputError
 
 
-def encode(source: Any, schema: Schema) -> tuple[list[str], Stack]:
+def encode(
+    source: Any, schema: Schema, warn: Callable[[str], object] = warnings.warn
+) -> tuple[list[str], Stack]:
     """Each input's name, in order, and the samples. Labels and masks are not needed."""
     if schema.images is None:
         raise InputError("this is a model of tables, not of images.")
     volumes: Literal["whole", "slices"] = "whole" if schema.images.whole else "slices"
     images = read_images(source, DataOptions(kind="images", rename=schema.rename, volumes=volumes))
     refuse_faults(images)
-    return [scan.name for scan in images.scans], decode(images, replace(schema.images, masks=0))
+    pixels = replace(schema.images, masks=0)
+    measured = [scan for scan in images.scans if scan.header.measured]
+    if (
+        measured
+        and not (pixels.measured or pixels.window)
+        and all(each.format == "dicom" for each in measured)
+    ):
+        remark = "and any like it are shown in their own windows, since the model learned from pictures"
+        warn(describe(images, measured[0], remark))
+        pixels = replace(pixels, window="header")
+    return [scan.name for scan in images.scans], decode(images, pixels)
 
 
 def drawn(predict: Callable[[Stack], Floats], stack: Stack) -> Iterator[NDArray[np.uint8]]:

@@ -86,7 +86,10 @@ def _duplicates(used: Images, cohort: Cohort, groups: list[list[int]]) -> Iterat
             "with different labels": np.ptp(label[rows]) > 0,
         }
         if said := list(compress(remarks, remarks.values())):
-            names = listed(quoted(used.scans[row].name, 300) for row in rows)
+            # One of each patient and label, since a video's frames are all much alike.
+            apart = {(cohort.patient[row], label[row]): row for row in reversed(rows)}
+            named = sorted(apart.values()) if len(apart) > 1 else rows
+            names = listed(quoted(used.scans[row].name, 300) for row in named)
             yield f"{names} are duplicates or nearly so, {' and '.join(said)}."
 
 

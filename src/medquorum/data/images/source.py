@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from medquorum.data.cells import Ints
 from medquorum.data.images.scan import Scan
-from medquorum.data.tables import Table
+from medquorum.data.tables import Table, quoted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +29,10 @@ class Images(Table):
         for scan in self.scans:
             hasher.update(msgspec.msgpack.encode([scan.content, scan.mask and scan.mask.content]))
         return hasher.digest()
+
+    def place(self, row: int) -> str:
+        """Folders and arrays have no lines to point to."""
+        return quoted(self.scans[row].name, 300) if self.unit == "image" else super().place(row)
 
     def take(self, rows: Ints) -> Self:
         return replace(super().take(rows), scans=tuple(self.scans[row] for row in rows.tolist()))
