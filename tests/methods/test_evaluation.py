@@ -243,6 +243,6 @@ def test_a_site_is_told_which_model_is_better(outcome):
     wrong, test = scaled(true, -0.5), tests["s0"]
     assert ": better" in local_gain(true, wrong, test, outcome)[0]
     assert ": worse" in local_gain(wrong, true, test, outcome)[0]
-    assert "could not fit" in local_gain(true, None, test, outcome)[0]
+    assert "No model was fitted" in local_gain(true, None, test, outcome)[0]
     assert "too few" in local_gain(true, wrong, test.take(slice(9)), outcome)[0]
     assert local_gain(true, wrong, test.take(slice(0)), outcome) == []

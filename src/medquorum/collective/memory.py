@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -32,11 +31,6 @@ class _Unprotected:
     weights: dict[str, int] = field(default_factory=dict)
     bound: float = math.inf
     geometry: Geometry = field(default_factory=lambda: Geometry([], [], {}))
-
-    @cached_property
-    def folder(self) -> Path:
-        self._scratch = TemporaryDirectory()  # It goes when this site does.
-        return Path(self._scratch.name)
 
     async def gather(self, value: T, kind: object = None, topic: str = "") -> dict[str, T]:
         self.shown[self.name] = value

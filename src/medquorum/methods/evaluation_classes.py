@@ -155,7 +155,10 @@ async def _rank(sites: Sites, calls: _Calls, test: Rows, totals: _Totals, min_ce
     split = totals.two and totals.can_decide and bool(totals.called.all())
     scales = {k: Scale.of(totals.moments[:, k], totals.rows, totals.patients, len(scored)) for k in scored}
     steps = {k: scales[k].step(calls.logit[:, k]) + split * calls.chosen[:, k] for k in scored}
-    highest = {k: once(test.patient, score=calls.logit[:, k]) for k in scored}
+    # The highest of a patient's many images would leave the low bins empty, so one is drawn by lot.
+    lots = None if test.images is None else np.random.default_rng(0).random(len(test))
+    standing = {k: calls.logit[:, k] if lots is None else lots for k in scored}
+    highest = {k: once(test.patient, score=standing[k]) for k in scored}
     histograms = await sites.sum(
         [tally(steps[k], scales[k].steps + split, None, highest[k]) for k in scored],
         "counts of held-out scores, without outcomes",
@@ -163,9 +166,8 @@ async def _rank(sites: Sites, calls: _Calls, test: Rows, totals: _Totals, min_ce
     ranked = []
     for k, counts in zip(scored, histograms, strict=True):
         bins = choose_bins(counts, scales[k], totals.cases[k], min_cell)
-        ranked.append(
-            Ranked(calls.probability[:, k], calls.truth[:, k], steps[k], totals.cases[k], counts[0], *bins)
-        )
+        own = calls.probability[:, k], standing[k], calls.truth[:, k], steps[k]
+        ranked.append(Ranked(*own, totals.cases[k], counts[0], *bins))
     return ranked
 
 
@@ -186,7 +188,7 @@ def _rates(totals: _Totals, right: Floats) -> dict[str, float]:
 
 def _shares(calls: _Calls, totals: _Totals) -> dict[str, tuple[Flags, float]]:
     """For each share of right calls: which of this site's rows it is over, and how many rows in all."""
-    shares = {"accuracy": (calls.truth.any(axis=1), totals.rows)}
+    shares = {"accuracy": (np.ones(len(calls.truth), bool), totals.rows)}
     if totals.two:
         shares["sensitivity"] = calls.truth[:, 1], totals.cases[1]
         shares["specificity"] = calls.truth[:, 0], totals.cases[0]

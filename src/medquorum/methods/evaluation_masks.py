@@ -55,8 +55,8 @@ async def evaluate_masks(
     (all_rows, patients), having = await sites.sum(
         [[rows, counts.shape[1]], (counts[0] > 0).sum(axis=0)], "held-out totals"
     )
-    large = np.flatnonzero(having >= min_cell)
-    if not len(large):
+    large = np.flatnonzero(having >= min_cell).tolist()
+    if not large:
         return too_few(patients, min_cell, "with one class in their masks")
     counts = counts[:, :, large]
     own, (truth, called, both) = by_patient(counts), counts

@@ -23,6 +23,8 @@ class Ranked:
     """This site's rows, placed among the pooled scores. `table` and `rank_sum` are the sums of `labelled`."""
 
     probability: Floats
+    standing: Floats
+    """A patient is counted at the row where this is highest."""
     case: Flags
     step: Ints
     cases: float
@@ -40,7 +42,7 @@ class Ranked:
     def labelled(self, patient: Ints) -> list[Floats]:
         """This site's counts by bin, and the sum of its cases' pooled ranks."""
         place = run_of(self.starts, len(self.counts))[self.step]
-        patients = (once(patient, among, self.probability) for among in (self.case, ~self.case))
+        patients = (once(patient, among, self.standing) for among in (self.case, ~self.case))
         table = tally(place, len(self.starts), None, self.case, self.probability, *patients)
         return [table, below(self.counts)[self.step[self.case]].sum()]
 

@@ -67,6 +67,13 @@ def row_noun(results: Results) -> str:
     return "row" if results.images is None else "volume" if results.images.whole else "image"
 
 
+def samples(results: Results, rows: int | None, patients: int, kind: str = "") -> str:
+    if results.images is None or not rows:
+        return count(patients, f"{kind}patient")
+    # Without identifiers every image counts as a patient, which the words should not claim.
+    return count(rows, kind + row_noun(results)) + f" of {count(patients, 'patient')}" * (rows != patients)
+
+
 def inputs(results: Results) -> str:
     if results.images is None:
         return ", ".join(results.features) or "none"
@@ -169,11 +176,7 @@ def headline(results: Results) -> str:
     metrics, held_out = results.metrics, results.evaluation.patients
     if not metrics or held_out is None:
         return f"{count(len(results.sites), 'site')} trained one model. It has no held-out score."
-    among, rows = count(held_out, "held-out patient"), results.evaluation.rows
-    if results.images and rows:
-        samples = count(rows, f"held-out {row_noun(results)}")
-        # Without patient identifiers, every image counts as a patient.
-        among = samples if rows == held_out else f"{samples} of {count(held_out, 'patient')}"
+    among = samples(results, results.evaluation.rows, held_out, "held-out ")
     start, lead = f"In {among}, the joint model", figures(results)[0]
     shown = f"{lead.name} {lead.value}" + (f", 95% interval {lead.interval}" if lead.interval else "")
     if "dice" in metrics:

@@ -33,6 +33,13 @@ from medquorum.runtime.study import Study, StudySource
 Baselines = Literal["all", "pooled", "none"]
 COMPARISON_FILE, REPORT_FILE, RUNS = "comparison.json", "report.html", "runs"
 SEEDS, MAX_STUDIES, MAX_REPEATS = 5, 30, 1000
+_METRICS = {
+    "classes": "auc within_site_auc accuracy sensitivity specificity precision f1 brier observed_expected",
+    "value": "rmse mae r2",
+    "count": "rmse mae r2 deviance deviance_explained observed_expected",
+    "event": "concordance",
+    "masks": "dice iou pooled_dice",
+}
 
 
 def compare(
@@ -66,10 +73,10 @@ def compare(
         progress: called with a line of text at each step. `print` will do.
     """
     require(baselines, get_args(Baselines), "baseline choice")
-    if metric is not None and not metric.startswith(wording.OWN):
-        require(metric, wording.METRIC_KEYS, "metric")
     named = _named(studies, len(data) if isinstance(data, Mapping) else sites)
     first = next(iter(named.values()))
+    if metric is not None:
+        _require_metric(metric, first)
     plan = _repeats(first.seed, seeds, folds)
     tables_for = _sites(data, sites, skew, split_by, progress)
     tables = tables_for(_varied(first, *plan[0]))
@@ -208,6 +215,16 @@ class _Bench:
             file.with_suffix(".new").write_bytes(folder.as_json(score))
             file.with_suffix(".new").replace(file)
         return msgspec.json.decode(file.read_bytes(), type=Score)
+
+
+def _require_metric(metric: str, study: Study) -> None:
+    keys = _METRICS["masks" if study.data.mask else study.model.outcome].split()
+    if study.data.kind == "images":
+        keys += [
+            key for key in wording.METRIC_KEYS if key.removeprefix("patient_") in keys and key not in keys
+        ]
+    if not (study.model.own_code and metric.startswith(wording.OWN)):
+        require(metric, keys, "metric")
 
 
 def _worth_telling(line: str) -> bool:

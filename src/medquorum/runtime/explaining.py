@@ -60,7 +60,7 @@ def _refuse_shared(out: Path) -> None:
 
 
 def _safe(text: str) -> str:
-    return re.sub(r"[^\w-]+", "_", text)[:24]
+    return re.sub(r"[^\w-]+", "_", text)[:24].strip("_")
 
 
 def _picture(sample: NDArray[np.float32], warm: NDArray[np.float32], pixels: Pixels) -> bytes:

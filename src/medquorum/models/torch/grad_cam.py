@@ -21,7 +21,7 @@ def heat(model: nn.Module, x: NDArray[np.float32], classes: NDArray[np.int64]) -
 
     hooks = [layer.register_forward_hook(keep) for layer in model.modules()]
     try:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             # A frozen network has no gradient unless its input asks for one.
             logits = model(torch.from_numpy(x).requires_grad_().clone())
             score = (logits[range(len(x)), classes] - logits.mean(1)).sum()
@@ -47,9 +47,7 @@ def _last_map(outputs: list[tuple[nn.Module, Tensor]], axes: int) -> Tensor:
         start, grid = grids[-1]
         later = [output for _, output in outputs[start:] if output.requires_grad]
         # Tokens after it are a transformer's, whose only convolution merely cuts the image into patches.
-        if later and not any(
-            output.ndim == 3 and output.shape[1:].numel() > output.shape[1] for output in later
-        ):
+        if later and not any(output.ndim == 3 and min(output.shape[1:]) > 1 for output in later):
             return [output for output in later if output.shape[2:] == grid][-1]
     raise InputError(
         "Grad-CAM needs a network that ends in convolutions, and this one does not.\nLeave it out."
