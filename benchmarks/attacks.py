@@ -27,7 +27,6 @@ from sklearn.metrics import roc_auc_score
 from medquorum.collective.options import AggregationOptions
 from medquorum.data import cut
 from medquorum.data.options import DataOptions
-from medquorum.data.splits import VAL
 from medquorum.data.tables import read_table
 from medquorum.methods.averaging import fit_by_averaging
 from medquorum.methods.schema import prepare
@@ -126,7 +125,8 @@ class Consortium:
 
         async def program(sites, prepared):
             # Without test rows a site does not also train alone, which halves the time.
-            own = replace(rehearsal.poison(sites.name, prepared), split=np.minimum(prepared.split, VAL))
+            train = rehearsal.poison(sites.name, prepared).train
+            own = replace(prepared, rows=train, split=np.zeros(len(train), np.int8))
             fit = await fit_by_averaging(
                 rehearsal.sites(sites), own, study.model, TRAINING, study.seed, study.data.min_cell
             )
