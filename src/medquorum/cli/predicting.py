@@ -61,7 +61,8 @@ def _predict(args: argparse.Namespace) -> None:
     if args.out.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"{args.out}: predictions are written as CSV.\nGive a name that ends in .csv.")
     model = loaded(args)
-    pictures = model.grad_cam(args.data, args.grad_cam) if args.grad_cam else []
+    # The predictions meet the same things to warn of.
+    pictures = model.grad_cam(args.data, args.grad_cam, lambda line: None) if args.grad_cam else []
     columns = model.columns(args.data, lambda line: progress(f"warning: {line}"))
     if pictures:
         columns["grad_cam"] = np.array([path.name for path in pictures])

@@ -90,6 +90,11 @@ def headline(c: Comparison) -> str:
     if not scored:
         return f"No federated run gave the figure {c.metric}." if c.metric else "No run could be scored."
     name, better = wording.metric_name(c.metric), wording.better(c.metric)
+    name = (
+        name
+        if name.startswith(("AUC", "R", "MAE", "IoU", "Dice", "F1", "Brier"))
+        else name[0].lower() + name[1:]
+    )
     best = max(scored, key=lambda study: better * means[study])
     text = f"{best} has {'the best' if better and len(scored) > 1 else 'a'} mean {name}"
     text += f"{',' if better and len(scored) > 1 else ' of'} {value(c.metric, means[best])}"

@@ -259,7 +259,7 @@ def _named(studies: Sequence[StudySource] | Mapping[str, StudySource], sites: in
     ]
     names = [tidy(name) for name in (studies if isinstance(studies, Mapping) else names)]
     if len(set(names)) < len(names):
-        names = [f"{number} {name}" for number, name in enumerate(names, 1)]
+        names = [f"{name} {number}" for number, name in enumerate(names, 1)]
     return dict(zip(names, read, strict=True))
 
 

@@ -1,6 +1,7 @@
 """Grad-CAM pictures of a site's own images. They show patients, so they never go into a run folder."""
 
 import re
+from collections.abc import Callable
 from io import BytesIO
 from math import prod
 from pathlib import Path, PurePosixPath
@@ -23,7 +24,9 @@ _SHARED = ("ledger.jsonl", "audit-key.json", "unfinished/simulation.json", "comp
 _COLOURS = np.array([(60, 20, 140), (220, 50, 60), (255, 160, 20), (255, 245, 120)])
 
 
-def write_grad_cams(schema: Schema, fitted: Fitted | TrainedNetwork, data: object, out: Path) -> list[Path]:
+def write_grad_cams(
+    schema: Schema, fitted: Fitted | TrainedNetwork, data: object, out: Path, warn: Callable[[str], object]
+) -> list[Path]:
     """A picture for each input, in order, of the evidence for the class that it is called."""
     if schema.images is None or schema.images.masks or not isinstance(fitted, TrainedNetwork):
         raise InputError("Grad-CAM explains a classifier of images, and this model is none.\nLeave it out.")
@@ -31,7 +34,7 @@ def write_grad_cams(schema: Schema, fitted: Fitted | TrainedNetwork, data: objec
     refuse_content(out)
     from medquorum.models.torch.grad_cam import heat
 
-    names, stack = inputs.encode(data, schema)
+    names, stack = inputs.encode(data, schema, warn)
     probabilities = fitted.predict(stack)
     called = inputs.by_input(probabilities, stack).argmax(axis=1)
     # Of an input's frames or slices, the one that speaks most for the call.

@@ -99,6 +99,11 @@ class Model:
             return {}, self.fitted.predict(self.schema.encode(read_table(data), warn))
         files, stack = inputs.encode(data, self.schema, warn)
         predict, masks = self.fitted.predict, self.schema.images.masks
+        if self.fitted.blueprint.model.pool == "patient":
+            patients = inputs.patients(data, self.schema)
+            if 1 < len(files) == len(np.unique(patients)) == len(stack):
+                warn('the model pools each patient\'s images, and no two share a value in a column "patient".')
+            predict = replace(self.fitted, patients=patients[stack.scan]).predict
         outputs = inputs.mask_shares(predict, stack, masks) if masks else predict(stack)
         return {"file": np.array(files, dtype=object)}, inputs.by_input(outputs, stack)
 
@@ -113,11 +118,13 @@ class Model:
         )
         return replace(self, fitted=self.fitted.adapted(x))
 
-    def grad_cam(self, data: object, out: str | PathLike[str]) -> list[Path]:
+    def grad_cam(
+        self, data: object, out: str | PathLike[str], warn: Callable[[str], object] = warnings.warn
+    ) -> list[Path]:
         """Draw where each input's class shows, into a new folder that lies outside any run folder."""
         from medquorum.runtime.explaining import write_grad_cams
 
-        return write_grad_cams(self.schema, self.fitted, data, Path(out))
+        return write_grad_cams(self.schema, self.fitted, data, Path(out), warn)
 
     def to_onnx(self, path: str | PathLike[str]) -> None:
         """Write a new ONNX file, with all preprocessing but the decoding and resizing of images."""
