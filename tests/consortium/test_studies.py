@@ -62,7 +62,7 @@ def approvals(folder):
 
 def test_no_data_is_read_until_the_site_approves_and_a_decline_ends_the_study(consortium, monkeypatch):
     read, real = [], datasets.read
-    monkeypatch.setattr(datasets, "read", lambda dataset: read.append(dataset.path) or real(dataset))
+    monkeypatch.setattr(datasets, "read", lambda data, *how: read.append(data.path) or real(data, *how))
     *others, west = consortium
     study = consortium.propose(f'name = "risk"\n{EXACT}min_cell = 7')
     for hospital in others:
@@ -193,6 +193,7 @@ def test_an_exact_fit_ends_with_a_withdrawal(consortium, gate):
     study = consortium.begin(f"{EXACT}[aggregation]\ndeadline = 86400")
     held.wait()
     west("study", "withdraw", study)
+    assert "is on the ledger" in west("consortium", "remove", "east")  # Its program is still busy.
     held.open()
     assert "cannot go on without west" in east("study", "follow", study, status=1)
 

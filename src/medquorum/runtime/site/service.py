@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from contextlib import closing, suppress
 
 import msgspec
@@ -68,7 +69,8 @@ async def _connect(desk: Desk) -> None:
             try:
                 await first_of(service.replica.run(), service.look_after())
             finally:
-                await service.let_go(set(service.tasks))
+                service.let_go(service.tasks)
+                await asyncio.gather(*service.tasks.values(), return_exceptions=True)
 
 
 class _Service:
@@ -81,7 +83,7 @@ class _Service:
     async def look_after(self) -> None:
         while not self._is_outdated():
             self._take_requests()
-            await self._attend()
+            self._attend()
             self._write_status()
             with suppress(TimeoutError):
                 height = self._follower.history.height
@@ -121,9 +123,11 @@ class _Service:
             and (self._home.study(proposal.id) / "consent.json").is_file()
         )
 
-    async def _attend(self) -> None:
+    def _attend(self) -> None:
         due = {key for key, proposal in self._rules.proposals.items() if self._is_due(proposal)}
-        await self.let_go(self.tasks.keys() - due)
+        self.let_go(self.tasks.keys() - due)
+        for key in [key for key, task in self.tasks.items() if task.done()]:
+            del self.tasks[key], self._status.studies[key]
         for key in due - self.tasks.keys():
             case = Case.open(
                 self._home, self._desk.identities, self._rules.ledger, self._rules.proposals[key]
@@ -132,15 +136,11 @@ class _Service:
             self._status.studies[key] = attendance.status
             self.tasks[key] = asyncio.create_task(attendance.run())
 
-    async def let_go(self, keys: set[str]) -> None:
-        tasks = [self.tasks[key] for key in keys]
-        for task in tasks:
-            if not task.cancelling():  # A second time would cut short its wait for the program's thread.
-                task.cancel()
-        if tasks:
-            await asyncio.wait(tasks)
+    def let_go(self, keys: Iterable[str]) -> None:
+        """A task ends only when its program has done computing, which the other studies do not wait for."""
         for key in keys:
-            del self.tasks[key], self._status.studies[key]
+            if not self.tasks[key].cancelling():  # A second time would cut short its wait for the program.
+                self.tasks[key].cancel()
 
     def _write_status(self) -> None:
         status, network = self._status, self._network
