@@ -240,8 +240,8 @@ def test_a_frozen_networks_head_is_the_pooled_ridge_fit(scans, pool):
     x, y = x.reshape(-1, each, 6).mean(axis=1), y[::each]
     x = (x - x.mean(axis=0)) / x.std(axis=0)
     expected = LogisticRegression(C=1 / (0.05 * len(y)), tol=1e-10).fit(x, y).predict_proba(x)
-    fitted = replace(saved.fitted, allowed=True, patients=np.arange(64) // 2)
-    np.testing.assert_allclose(fitted.predict(stacks[0])[::each], expected[: 64 // each], atol=1e-4)
+    found = replace(saved, fitted=replace(saved.fitted, allowed=True)).predict_proba(scans["a"])
+    np.testing.assert_allclose(found, expected.repeat(each, axis=0)[:64], atol=1e-4)
 
     program.replay(checked, outcome.model, outcome.results, opened)
     for name in ("backbone.0.weight", "features.scale", "head.bias"):

@@ -7,7 +7,7 @@ import hashlib
 import importlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.machinery import PathFinder
@@ -75,17 +75,24 @@ def own_faults(model: ModelOptions) -> Iterator[None]:
 
 def weights_file(model: ModelOptions) -> Path:
     """A copy with the pinned hash, in a folder or else from timm's repository on Hugging Face."""
+    missing = f'the weights "{model.weights}" are not in {_searched()}.\nCopy the file there.'
+    return _pinned_copy(_weights_files(model), _file_hash, model.weights_sha256, missing)
+
+
+def _pinned_copy(
+    copies: Iterable[Path], hashed: Callable[[Path], str], pin: str | None, missing: str
+) -> Path:
     wrong = None
-    for file in _weights_files(model):
-        if model.weights_sha256 in (None, _file_hash(file)):
-            return file
-        wrong = wrong or file
-    if wrong:
-        raise InputError(
-            f"{wrong} has the SHA-256 {_file_hash(wrong)}, and the study pins {model.weights_sha256}.\n"
-            "Get the file that the study was written for."
-        )
-    raise InputError(f'the weights "{model.weights}" are not in {_searched()}.\nCopy the file there.')
+    for copy in copies:
+        if pin is None or pin == hashed(copy):
+            return copy
+        wrong = wrong or copy
+    if wrong is None:
+        raise InputError(missing)
+    raise InputError(
+        f"{wrong} has the hash {hashed(wrong)}, and the study pins {pin}.\n"
+        "Get the version that the study was written for."
+    )
 
 
 def _weights_files(model: ModelOptions) -> Iterator[Path]:
@@ -99,25 +106,21 @@ def _weights_files(model: ModelOptions) -> Iterator[Path]:
 
 
 def _source(model: ModelOptions) -> Path:
-    """The module's file, or the folder of the whole package that it is part of."""
-    top, wrong = model.name.partition(":")[0].partition(".")[0], None
+    top = model.name.partition(":")[0].partition(".")[0]
+    missing = (
+        f'model.name = "{model.name}" needs {top}.py or {top}/__init__.py, which is neither in {_searched()} '
+        "nor installed.\nCopy it there. Code never travels with a study or a model."
+    )
+    return _pinned_copy(_sources(top), _code_hash, model.code_sha256, missing)
+
+
+def _sources(top: str) -> Iterator[Path]:
+    """Each file of a module of that name, or folder of a whole package."""
     importlib.invalidate_caches()
     for folder in (*map(str, folders), str(Path.cwd()), *sys.path):
         spec = PathFinder.find_spec(top, [folder])
         if spec and spec.origin and spec.origin.endswith(".py"):
-            source = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
-            if model.code_sha256 in (None, _code_hash(source)):
-                return source
-            wrong = wrong or source
-    if wrong:
-        raise InputError(
-            f"{wrong} has the hash {_code_hash(wrong)}, and the study pins {model.code_sha256}.\n"
-            "Get the code that the study was written for."
-        )
-    raise InputError(
-        f'model.name = "{model.name}" needs {top}.py or {top}/__init__.py, which is neither in {_searched()} '
-        "nor installed.\nCopy it there. Code never travels with a study or a model."
-    )
+            yield Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
 
 
 def _code_hash(source: Path) -> str:

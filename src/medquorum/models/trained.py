@@ -94,7 +94,8 @@ class TrainedNetwork:
             groups = x.scan if self.patients is None else self.patients
             logits = means_by(groups, logits)[np.unique(groups, return_inverse=True)[1]]
         odds: Floats = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return np.divide(odds, odds.sum(axis=1, keepdims=True), out=odds)
+        odds /= odds.sum(axis=1, keepdims=True)
+        return odds
 
     def at_site(self, train: Rows, test: Rows) -> Self:
         """As a site scores its held-out rows with it."""

@@ -102,7 +102,9 @@ class Model:
         if self.fitted.blueprint.model.pool == "patient":
             patients = inputs.patients(data, self.schema)
             if 1 < len(files) == len(np.unique(patients)) == len(stack):
-                warn('the model pools each patient\'s images, and no two share a value in a column "patient".')
+                warn(
+                    'the model pools each patient\'s images, and no two share a value in a column "patient".'
+                )
             predict = replace(self.fitted, patients=patients[stack.scan]).predict
         outputs = inputs.mask_shares(predict, stack, masks) if masks else predict(stack)
         return {"file": np.array(files, dtype=object)}, inputs.by_input(outputs, stack)

@@ -113,4 +113,5 @@ class Joint:
 
     @property
     def _units(self) -> Floats:
-        return STATISTICS_UNIT * (1 + np.abs(self.values[self.learned :]))
+        sizes: Floats = np.abs(self.values[self.learned :])
+        return STATISTICS_UNIT * (1 + sizes)

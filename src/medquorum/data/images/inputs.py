@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from medquorum.data.cells import Floats
 from medquorum.data.images.cache import Stack, decode, describe, refuse_faults
-from medquorum.data.images.listing import read_images
-from medquorum.data.options import DataOptions
+from medquorum.data.images.listing import GROUP, read_images
+from medquorum.data.images.source import Images
+from medquorum.data.options import DataOptions, fold
 from medquorum.data.schema import Schema
 from medquorum.errors import InputError
 
@@ -22,8 +23,7 @@ def encode(
     """Each input's name, in order, and the samples. Labels and masks are not needed."""
     if schema.images is None:
         raise InputError("this is a model of tables, not of images.")
-    volumes: Literal["whole", "slices"] = "whole" if schema.images.whole else "slices"
-    images = read_images(source, DataOptions(kind="images", rename=schema.rename, volumes=volumes))
+    images = _listed(source, schema)
     refuse_faults(images)
     pixels = replace(schema.images, masks=0)
     measured = [scan for scan in images.scans if scan.header.measured]
@@ -36,6 +36,16 @@ def encode(
         warn(describe(images, measured[0], remark))
         pixels = replace(pixels, window="header")
     return [scan.name for scan in images.scans], decode(images, pixels)
+
+
+def patients(source: Any, schema: Schema) -> NDArray[np.int64]:
+    """Equal for one patient's inputs, by a column named `patient` or else by the DICOM header."""
+    return _listed(source, schema).columns[fold(GROUP)].codes.astype(np.int64)
+
+
+def _listed(source: Any, schema: Schema) -> Images:
+    volumes: Literal["whole", "slices"] = "whole" if schema.images and schema.images.whole else "slices"
+    return read_images(source, DataOptions(kind="images", rename=schema.rename, volumes=volumes))
 
 
 def drawn(predict: Callable[[Stack], Floats], stack: Stack) -> Iterator[NDArray[np.uint8]]:
