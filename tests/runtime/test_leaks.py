@@ -78,7 +78,7 @@ def watch(study, out, patch, *, sliced=False):
     for frame in given.values():
         seen.values += [name[:8].encode() for name in frame["name"]]
         for marker in frame["marker"].to_numpy():
-            seen.values += [marker.tobytes(), marker.byteswap().tobytes(), str(marker)[3:11].encode()]
+            seen.values += [marker.tobytes(), marker.byteswap().tobytes(), str(marker)[3:15].encode()]
     assert len(seen.vectors) > 200
     return seen
 
@@ -86,8 +86,10 @@ def watch(study, out, patch, *, sliced=False):
 def found(needles, haystack):
     data = b"".join(haystack)
     windows = np.sort(np.ndarray(len(data) - 7, np.uint64, data, strides=1))
-    wanted = np.frombuffer(b"".join(needles), np.uint64)
-    return int((windows[np.searchsorted(windows, wanted) % len(windows)] == wanted).sum())
+    starts = np.frombuffer(b"".join(needle[:8] for needle in needles), np.uint64)
+    begun = windows[np.searchsorted(windows, starts) % len(windows)] == starts
+    # Eight digits turn up in a ledger's hashes by chance, and twelve do not.
+    return sum(needle in data for needle, hit in zip(needles, begun, strict=True) if hit)
 
 
 @pytest.mark.parametrize(("study", "sliced"), [(EXACT, False), (AVERAGING, False), (AVERAGING, True)])
