@@ -73,3 +73,20 @@ def test_images_under_a_study_of_tables_say_what_to_set(command, tmp_path):
     np.savez(tmp_path / "a.npz", images=noise(9, 8, 8), labels=np.arange(9) % 2)
     (tmp_path / "study.toml").write_text('[data]\nlabel = "label"\n')
     assert 'kind = "images"' in command("check", "study.toml", "a.npz", status=2).err
+
+
+def test_a_segmentation_predicts_masks_and_their_shares(command, tmp_path):
+    masks = noise(60, 16, 16, top=4) == 0
+    np.savez(tmp_path / "a.npz", images=masks * np.uint8(200), masks=masks)
+    code = "import torch\ndef build(channels, classes):\n    return torch.nn.Conv2d(channels, classes, 1)\n"
+    (tmp_path / "pointwise.py").write_text(code)
+    study = (
+        '[data]\nkind = "images"\nmask = "masks"\n[model]\nname = "pointwise:build"\n[training]\nrounds = 2\n'
+    )
+    (tmp_path / "study.toml").write_text(study)
+    command("simulate", "study.toml", "a.npz", "--sites", 3, "--out", "run")
+    command("predict", "run", "a.npz", "--out", "out.csv", "--allow-code", "pointwise:build")
+    drawn = medquorum.load("run", allow_code="pointwise:build").predict("a.npz")
+    written = pl.read_csv("out.csv")
+    assert (drawn.shape, written.columns) == (masks.shape, ["file", "share_background", "share_foreground"])
+    np.testing.assert_allclose(written["share_foreground"], drawn.mean(axis=(1, 2)))

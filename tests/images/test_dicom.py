@@ -176,3 +176,9 @@ def test_losslessly_compressed_signed_pixels(tmp_path, compressor):
     sitk.WriteImage(image, str(tmp_path / "a.dcm"), useCompression=True, compressor=compressor)
     assert pydicom.dcmread(tmp_path / "a.dcm").file_meta.TransferSyntaxUID.is_compressed
     np.testing.assert_array_equal(pixels_of(tmp_path / "a.dcm")[:, 0], values)
+
+
+def test_a_deflated_file_is_measured_before_it_is_inflated(monkeypatch):
+    monkeypatch.setattr("medquorum.data.images.dicom.MAX_VALUES", 1000)
+    with pytest.raises(InputError, match="unpacks to more than"):
+        pixels_of(SHIPPED / "image_dfl.dcm")

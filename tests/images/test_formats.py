@@ -1,4 +1,5 @@
 import io
+import struct
 import zipfile
 
 import numpy as np
@@ -178,3 +179,20 @@ def test_an_array_that_promises_more_than_it_holds_is_refused(tmp_path, shape):
         archive.writestr("images.npy", header.getvalue() + bytes(100))
     with pytest.raises(InputError, match=r"limit|cannot be read"):
         pixels_of(tmp_path / "a.npz")
+
+
+def test_a_video_is_turned_as_its_file_says(tmp_path):
+    av = pytest.importorskip("av")
+    stored = np.zeros((16, 32, 3), np.uint8)
+    stored[:8, :16] = 255
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream("mpeg4", 10, width=32, height=16)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(stored, format="rgb24")))
+        container.mux(stream.encode())
+    # The track's matrix as a phone held upright writes it: a quarter turn clockwise (ISO 14496-12, 8.3.2).
+    content = bytearray((tmp_path / "a.mp4").read_bytes())
+    struct.pack_into(">5i", content, content.index(b"tkhd") + 44, 0, 2**16, 0, -(2**16), 0)
+    (tmp_path / "a.mp4").write_bytes(content)
+    np.testing.assert_allclose(
+        pixels_of(tmp_path / "a.mp4")[0, 0], np.rot90(stored[..., 0], -1) / 255, atol=0.1
+    )

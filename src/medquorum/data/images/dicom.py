@@ -187,7 +187,9 @@ def _stored(frame: _Frame) -> NDArray[Any]:
 
 def _grey(frame: _Frame) -> NDArray[Any]:
     values: NDArray[Any] = apply_modality_lut(_stored(frame), frame.group("PixelValueTransformationSequence"))
-    return values * float(frame.file.get("DoseGridScaling") or 1)
+    if scaling := frame.file.get("DoseGridScaling"):
+        values = values * float(scaling)
+    return values
 
 
 def _colour(frame: _Frame) -> NDArray[Any]:
