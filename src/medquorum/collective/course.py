@@ -28,10 +28,12 @@ class Course:
         self.survey = Survey(roster.names)
         self.weights: Mapping[str, float] = {}
         self.size, self.bound = 0, math.nan
+        self._verified_bound = math.nan
         self._memory = screens.Memory()
 
     def start(self, weights: Mapping[str, float], size: int, bound: float) -> None:
         self.weights, self.size, self.bound = weights, size, bound
+        self._verified_bound = bound
         self._memory = screens.Memory()
 
     def judge(self, sites: tuple[str, ...], gram: Floats) -> dict[str, str]:
@@ -48,6 +50,10 @@ class Course:
             self._memory = self._memory.after(judged.evidence)
             self.survey.add(judged, opened=record.problem is None)
             self.bound = screens.next_bound(judged)
+            if record.unverified:  # A faulty site may have forged these lengths, so they cannot raise it.
+                self.bound = min(self.bound, self._verified_bound)
+            else:
+                self._verified_bound = self.bound
         elif record.length:
             self.bound = min(max(record.length, screens.SMALLEST_BOUND), screens.LARGEST_BOUND)
 
