@@ -7,8 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
+import medquorum
 from medquorum.errors import Flagged, InputError
 from medquorum.runtime.audit import verify
 from tests.runtime.small_runs import AVERAGING, EXACT, contents, frames, simulate
@@ -149,3 +152,13 @@ def test_it_runs_inside_a_running_event_loop(whole, tmp_path):
         return simulate(AVERAGING, tmp_path / "run", **FAULTS)
 
     assert_same(asyncio.run(notebook()), whole)
+
+
+def test_a_classifier_that_flags_nobody_still_has_every_metric_key(tmp_path):
+    random = np.random.default_rng(0)
+    rare = {
+        site: pd.DataFrame({"x": random.normal(size=400), "y": random.random(400) < 0.1}) for site in "abc"
+    }
+    medquorum.simulate({"data": {"label": "y"}}, rare, out=tmp_path / "run")
+    metrics = json.loads((tmp_path / "run/results.json").read_text())["metrics"]
+    assert (metrics["precision"], metrics["sensitivity"], metrics["specificity"]) == (None, 0, 1)

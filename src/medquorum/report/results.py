@@ -12,6 +12,8 @@ from medquorum.methods.rounds import LearningPoint
 from medquorum.models.coefficients import Coefficient
 from medquorum.models.options import ModelOptions
 
+CLASS_METRICS = ("auc", "within_site_auc", "accuracy", "sensitivity", "specificity", "precision", "f1")
+
 
 class Seconds(msgspec.Struct, frozen=True):
     total: float = 0.0
@@ -46,8 +48,8 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     """The columns that the model reads."""
     images: Pixels | None = None
     """In a study of images, what they are made into. A row is then a picture, frame, slice or volume."""
-    metrics: dict[str, float] = {}
-    """The same as `evaluation.metrics`."""
+    metrics: dict[str, float | None] = {}
+    """`evaluation.metrics`, and None for each of `CLASS_METRICS` that a scored classifier lacks."""
     evaluation: Evaluation = Evaluation()
     coefficients: dict[str, Coefficient] = {}
     ratio_name: str | None = None

@@ -4,8 +4,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-import msgspec
-
 from medquorum.methods.evaluation_figures import Evaluation
 from medquorum.report.results import Results
 
@@ -143,7 +141,7 @@ def count(amount: int, noun: str) -> str:
 
 def figures(results: Results) -> list[Figure]:
     """The held-out figures, the most telling first."""
-    return figures_of(msgspec.structs.replace(results.evaluation, metrics=results.metrics))
+    return figures_of(results.evaluation)
 
 
 def figures_of(found: Evaluation) -> list[Figure]:
@@ -173,7 +171,7 @@ def _metric(key: str, value: float) -> str:
 
 def headline(results: Results) -> str:
     """The result in a sentence."""
-    metrics, held_out = results.metrics, results.evaluation.patients
+    metrics, held_out = results.evaluation.metrics, results.evaluation.patients
     if not metrics or held_out is None:
         return f"{count(len(results.sites), 'site')} trained one model. It has no held-out score."
     among = samples(results, results.evaluation.rows, held_out, "held-out ")

@@ -13,7 +13,7 @@ from medquorum.methods.evaluation import Evaluation, Scorable, evaluate, local_g
 from medquorum.methods.schema import Prepared, prepare
 from medquorum.models.families import FAMILIES
 from medquorum.models.trained import TrainedNetwork
-from medquorum.report.results import Results
+from medquorum.report.results import CLASS_METRICS, Results
 from medquorum.runtime.compatibility import idle_options
 from medquorum.runtime.saved import MODEL_FILE, Model
 from medquorum.runtime.study import Study
@@ -56,7 +56,7 @@ async def run_study(
         patients=prepared.totals.patients,
         features=schema.columns,
         images=schema.images,
-        metrics=evaluation.metrics,
+        metrics={**dict.fromkeys(CLASS_METRICS if "auc" in evaluation.metrics else ()), **evaluation.metrics},
         evaluation=evaluation,
         coefficients=fit.coefficients,
         ratio_name=FAMILIES[study.model.name].ratio_name if fit.coefficients else None,
