@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,7 +26,10 @@ async def in_thread(work: Coroutine[Any, Any, T]) -> T:
             await asyncio.shield(ending)
         finally:
             cancel()
-            await asyncio.shield(ending)
+            # Leaving the block any sooner would stop this loop until the thread had ended.
+            while not ending.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.shield(ending)
         return outcome.result()
 
 

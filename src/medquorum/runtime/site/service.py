@@ -139,7 +139,7 @@ class _Service:
     def let_go(self, keys: Iterable[str]) -> None:
         """A task ends only when its program has done computing, which the other studies do not wait for."""
         for key in keys:
-            if not self.tasks[key].cancelling():  # A second time would cut short its wait for the program.
+            if not self.tasks[key].cancelling():  # A second time would cut short its clearing up.
                 self.tasks[key].cancel()
 
     def _write_status(self) -> None:
