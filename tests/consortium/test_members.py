@@ -239,3 +239,15 @@ def test_the_service_outlasts_a_fault_of_its_own(idle, monkeypatch, caplog, faul
     study = idle.start().propose()
     until(lambda: all(each.case(study) for each in idle))
     assert re.search("free space|should not", caplog.text)
+
+
+def test_votes_cast_while_the_service_is_down_count_in_order(consortium):
+    east, north, *_ = consortium
+    motion = re.search(r"vote (\w+) yes", east("consortium", "remove", "west"))[1]
+    until(lambda: north.desk.rules.motions)
+    north.stop()
+    for ballot in "yes", "no", "yes":
+        assert "queued" in north("consortium", "vote", motion, ballot)
+    north.start()
+    until(lambda: len(entries_of(east)) == 4)
+    assert "east yes, north yes" in east("consortium", "show")
