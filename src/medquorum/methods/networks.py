@@ -68,7 +68,7 @@ def settled(training: TrainingOptions, blueprint: Blueprint) -> TrainingOptions:
     return training.filled(
         eta=1e-3 if gentle else 1e-2,
         optimizer="sgd" if sgd else "adam",
-        learning_rate=(0.1 if sgd else 1e-3) / (10 if gentle else 1),
+        learning_rate=(0.05 if sgd else 1e-3) / (10 if gentle else 1),
         weight_decay=2e-3 if sgd else 0.05,
         schedule="cosine",
         batch_size=4 if len(blueprint.shape) > 3 else 32,

@@ -1,53 +1,51 @@
-"""The default model for images: about 63,000 parameters, cheap enough to train without a GPU.
+"""The default model for images: about 61,000 parameters, cheap enough to train without a GPU.
 
 It has GroupNorm (Wu and He 2018), not BatchNorm, so an image's score depends on no other image. A site
 whose batches are mostly of one class then computes the same function as every other.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from medquorum.models.mlp import uniform
 
-LARGEST_SIDE = 16
+LARGEST_SIDE = 32
 """Strided layers halve an image until no side is longer, so large images cost little more than reading."""
 GROUPS = 4
+
+
+class Strongest(nn.Module):
+    """Each channel's maximum. A finding may be small, and a mean would drown it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.flatten(2).amax(2)
 
 
 def cnn(shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
     channels, *sides = shape
     convolution: Any = nn.Conv2d if len(sides) == 2 else nn.Conv3d
-    pool: Any = nn.MaxPool2d if len(sides) == 2 else nn.MaxPool3d
+    pool: Any = partial(nn.MaxPool2d if len(sides) == 2 else nn.MaxPool3d, 2, ceil_mode=True)
+
+    def activation(width: int) -> list[nn.Module]:
+        return [nn.GroupNorm(GROUPS, width), nn.ReLU(inplace=True)]
+
     layers: list[nn.Module] = []
-
-    def add(width: int, halved: list[bool]) -> None:
-        nonlocal channels, sides
-        kernel, stride = [3 + each for each in halved], [1 + each for each in halved]
-        layers.extend(
-            [
-                convolution(channels, width, kernel, stride, 1),
-                nn.GroupNorm(GROUPS, width),
-                nn.ReLU(inplace=True),
-            ]
-        )
-        channels, sides = width, [side // step for side, step in zip(sides, stride, strict=True)]
-
-    while not layers or max(sides) > LARGEST_SIDE:
-        add(32 if layers else 24, [side > LARGEST_SIDE for side in sides])
-    for width in (32, 64):
-        add(width, [False] * len(sides))
-        layers.append(pool(2, ceil_mode=True))
-        sides = [math.ceil(side / 2) for side in sides]
-    add(64, [False] * len(sides))
-    head, mean = (
-        nn.Linear(channels, classes),
-        nn.AdaptiveAvgPool2d if len(sides) == 2 else nn.AdaptiveAvgPool3d,
-    )
-    network = nn.Sequential(*layers, mean(1), nn.Flatten(), head)
+    while max(sides) > LARGEST_SIDE:
+        strides = [1 + (side > LARGEST_SIDE) for side in sides]
+        layers += [convolution(channels, 16, [2 + each for each in strides], strides, 1), *activation(16)]
+        channels, sides = 16, [side // each for side, each in zip(sides, strides, strict=True)]
+    # The widest layer is pooled first, which leaves a quarter of the values to normalise.
+    layers += [convolution(channels, 16, 3, 1, 1), pool(), *activation(16)]
+    layers += [convolution(16, 32, 3, 1, 1), *activation(32), pool()]
+    layers += [convolution(32, 64, 3, 1, 1), *activation(64), pool()]
+    layers += [convolution(64, 64, 3, 1, 1), *activation(64)]
+    head = nn.Linear(64, classes)
+    network = nn.Sequential(*layers, Strongest(), head)
 
     stream = np.random.PCG64(seed % 2**64)
     for layer in network:
