@@ -27,7 +27,7 @@ from medquorum.runtime.compatibility import usable_study
 from medquorum.training.strategies import Correction
 from medquorum.training.torch.learner import LONGEST_GRADIENT, SGD_MOMENTUM, TorchLearner
 
-CASES = [("cnn", 28, 1184), ("cnn", 128, 320), ("timm:resnet18", 64, 320)]
+CASES = [("cnn", 28, 1184), ("cnn", 128, 320), ("timm:resnet18", 64, 512)]
 """The model, the side of an image, and how many there are."""
 
 
@@ -46,7 +46,7 @@ def epochs(name: str, side: int, count: int, file: Path) -> dict[str, Callable[[
         learner = TorchLearner(
             network, start, rows, prepared.val, prepared.totals.outcome_counts, own, 1, "site"
         )
-        values = start.vector()
+        values = start.vector()[: start.size(start.blueprint.learned + start.blueprint.statistics)]
         return lambda: learner.walk(values, 1, Correction())
 
     model, sgd = Network(blueprint, 1).model.train(), options.optimizer == "sgd"
@@ -68,7 +68,7 @@ def epochs(name: str, side: int, count: int, file: Path) -> dict[str, Callable[[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=7)
     repeats = parser.parse_args().repeats
     torch.set_num_threads(1)
     print(

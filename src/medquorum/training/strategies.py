@@ -33,7 +33,7 @@ class Walk:
 
     move: Floats
     slope: Floats
-    """The mean of the corrected gradients along the way, if the steps were those of SGD."""
+    """The mean of the corrected gradients along the way, under SGD. Only SCAFFOLD needs it."""
     statistics: Floats = field(default_factory=lambda: np.zeros(0))
     """How far BatchNorm's statistics moved."""
     control: Floats = field(default_factory=lambda: np.zeros(0))

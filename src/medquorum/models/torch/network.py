@@ -99,7 +99,7 @@ class Network:
             )
         with torch.no_grad():
             for name, tensor in state.items():
-                tensor.copy_(torch.tensor(tensors[name]))
+                tensor.copy_(torch.from_numpy(np.require(tensors[name], requirements="W")))
 
     def snapshot(self, *, local_batch_norm: bool = False) -> TrainedNetwork:
         """The network as it stands, with each tensor's part in training."""

@@ -80,8 +80,8 @@ class TorchLearner:
     def walk(self, values: Floats, round: int, correction: Correction) -> Walk:
         network, options, learned = self.network, self.options, self._learned
         network.hold(self.start.holding(values).parameters)
-        before, statistics = _flat(learned), _flat(self._statistics)
-        corrections = self._by_tensor(correction)
+        parts = zip(learned, self._by_tensor(correction), strict=False)
+        corrections = [(tensor, tensor.detach().clone(), part) for tensor, part in parts]
         rate, sgd = options.rate(round), options.optimizer == "sgd"
         settings: dict[str, Any] = {"lr": rate, "weight_decay": options.weight_decay or 0.0, "fused": True}
         optimizer = (
@@ -105,8 +105,12 @@ class TorchLearner:
                     tensor.grad = extra if tensor.grad is None else tensor.grad.add_(extra)
                 optimizer.step()
         optimizer.zero_grad()
-        move = _flat(learned) - before
-        return Walk(move, move / (-rate * self.effort(len(self.train))), _flat(self._statistics) - statistics)
+        moves, size = np.empty(len(values)), self.start.size(self.start.blueprint.learned)
+        np.concatenate([each.numpy(force=True).ravel() for each in (*learned, *self._statistics)], out=moves)
+        moves -= values
+        move = moves[:size]
+        slope = np.zeros(0) if correction.shift is None else move / (-rate * self.effort(len(self.train)))
+        return Walk(move, slope, moves[size:])
 
     def validation_loss(self, values: Floats) -> float:
         network = self.network
@@ -143,22 +147,10 @@ class TorchLearner:
         inputs, targets = default_collate([self._dataset[index] for index in which.tolist()])
         return inputs.to(self.network.device), targets.to(self.network.device)
 
-    def _by_tensor(self, correction: Correction) -> list[tuple[Tensor, Tensor, Correction]]:
-        """Each learned tensor, its value now, and its part of the correction."""
-        if not correction.mu and correction.shift is None:
-            return []
-        shifts: list[Tensor | None] = [None] * len(self._learned)
-        if correction.shift is not None:
-            flat = torch.tensor(correction.shift, dtype=torch.float32, device=self.network.device)
-            parts = zip(
-                torch.split(flat, [each.numel() for each in self._learned]), self._learned, strict=True
-            )
-            shifts = [part.view(tensor.shape) for part, tensor in parts]
-        return [
-            (tensor, tensor.detach().clone(), Correction(correction.mu, shift))
-            for tensor, shift in zip(self._learned, shifts, strict=True)
-        ]
-
-
-def _flat(tensors: list[Tensor]) -> Floats:
-    return np.concatenate([np.zeros(0), *(each.numpy(force=True).ravel() for each in tensors)])
+    def _by_tensor(self, correction: Correction) -> list[Correction]:
+        """Each learned tensor's part of the correction, or nothing if there is none."""
+        if correction.shift is None:
+            return [correction] * len(self._learned) if correction.mu else []
+        flat = torch.tensor(correction.shift, dtype=torch.float32, device=self.network.device)
+        parts = zip(torch.split(flat, [each.numel() for each in self._learned]), self._learned, strict=True)
+        return [Correction(correction.mu, part.view(tensor.shape)) for part, tensor in parts]
