@@ -2,7 +2,7 @@
 
 import secrets
 from functools import lru_cache
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
@@ -21,6 +21,7 @@ class Card(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     signing: Hex32
     sealing: Hex32
     login: Hex32
+    format: Literal[1] = 1
 
     @property
     def fingerprint(self) -> str:
