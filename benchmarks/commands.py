@@ -8,6 +8,7 @@ Peak memory is read with `wait4`, as Linux reports it. The exit status is 1 if a
 
 import argparse
 import gzip
+import json
 import os
 import platform
 import statistics
@@ -43,6 +44,7 @@ class Case:
     arguments: list[object]
     seconds: float | None = None
     megabytes: float | None = None
+    round_seconds: float | None = None
 
 
 def cases(data: Path, scratch: Path) -> list[Case]:
@@ -56,6 +58,9 @@ def cases(data: Path, scratch: Path) -> list[Case]:
     with gzip.open(stays) as whole, gzip.open(tenth, "wb") as part:
         # Line 0 is the header.
         part.writelines(line for number, line in enumerate(whole) if number % 10 == 0)
+    averaging, network = scratch / "averaging.toml", scratch / "network.toml"
+    averaging.write_text(f'{HEART}[training]\nstrategy = "fedavg"\nrounds = 5')
+    network.write_text(f'{HEART}[model]\nname = "mlp"\n[training]\nrounds = 5')
     return [
         Case("--help", ["--help"], 0.3),
         Case("heart_disease, 4 sites", ["simulate", heart, *hospitals], 3),
@@ -65,11 +70,21 @@ def cases(data: Path, scratch: Path) -> list[Case]:
             "64 sites, cut from Cleveland's 303 rows", ["simulate", heart, hospitals[0], "--sites", 64], 120
         ),
         Case("64 sites, cut from diabetes_130", ["simulate", diabetes, stays, "--sites", 64], 120),
+        *(
+            Case(
+                f"32 sites, 5 rounds of {name}",
+                ["simulate", study, hospitals[0], "--sites", 32],
+                None,
+                None,
+                3,
+            )
+            for name, study in (("logistic", averaging), ("mlp", network))
+        ),
     ]
 
 
-def measure(arguments: list[object]) -> tuple[float, float, float]:
-    """Wall seconds, processor seconds and peak megabytes of one command. A run must also pass its audit."""
+def measure(arguments: list[object]) -> tuple[float, float, float, float]:
+    """Wall seconds, processor seconds, peak megabytes and seconds a round. A run must pass its audit."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         out = ["--out", f"{scratch}/run"] if arguments[0] == "simulate" else []
         start = time.perf_counter()
@@ -80,9 +95,11 @@ def measure(arguments: list[object]) -> tuple[float, float, float]:
         if process.returncode:
             log.seek(0)
             sys.exit(log.read())
+        per_round = 0.0
         if out:
+            per_round = json.loads(Path(out[1], "results.json").read_text())["seconds"]["per_round"]
             subprocess.run([*MEDQUORUM, "verify", out[1]], stdout=log, check=True)
-    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, per_round
 
 
 def main() -> int:
@@ -96,21 +113,26 @@ def main() -> int:
         parser.error("set MEDQUORUM_DATA to the folder of public data sets")
 
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
-    print("| Command | Wall s | Processor s | Peak MB | Target | Met |\n|---|---|---|---|---|---|")
+    print(
+        "| Command | Wall s | Processor s | Peak MB | Round s | Target | Met |\n|---|---|---|---|---|---|---|"
+    )
     walls, verdicts = {}, []
     with tempfile.TemporaryDirectory() as scratch:
         for case in cases(Path(os.environ["MEDQUORUM_DATA"]), Path(scratch)):
             if args.only not in case.name:
                 continue
-            wall, processor, memory = zip(
+            wall, processor, memory, rounds = zip(
                 *(measure(case.arguments) for _ in range(args.repeats)), strict=True
             )
             seconds = walls[case.name] = statistics.median(wall)
             limits = [(seconds, case.seconds, "s"), (max(memory), case.megabytes, "MB")]
+            limits.append((per_round := statistics.median(rounds), case.round_seconds, "s a round"))
             target = ", ".join(f"{limit:g} {unit}" for _, limit, unit in limits if limit)
             verdicts.append(all(value <= limit for value, limit, _ in limits if limit))
             met = "" if not target else "yes" if verdicts[-1] else "NO"
-            figures = f"{seconds:.2f} | {statistics.median(processor):.2f} | {max(memory):.0f}"
+            figures = (
+                f"{seconds:.2f} | {statistics.median(processor):.2f} | {max(memory):.0f} | {per_round:.2f}"
+            )
             print(f"| {case.name} | {figures} | {target} | {met} |", flush=True)
     if {TENTH, WHOLE} <= walls.keys():
         ratio = walls[WHOLE] / walls[TENTH]
