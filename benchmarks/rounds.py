@@ -53,7 +53,7 @@ def main():
             ours = ours or run
             ratio, error = run["round_s"] / ours["round_s"], run["error_one_round"]
             figures = run["round_s"], f"{ratio:.2f}", run["round_cpu_s"], run["peak_rss_mib"], f"{error:.0e}"
-            print("", name, *figures, "", sep=" | ", flush=True)
+            print("|", " | ".join(map(str, (name, *figures))), "|", flush=True)
     print(
         f"\nA site sent at most {ours['models_sent']} model sizes a round, and got {ours['models_received']}."
     )

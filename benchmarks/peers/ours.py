@@ -105,8 +105,9 @@ def delayed(urls, seconds):
 
     async def listen(port):
         async def relay(reader, writer):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-            await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
+            with contextlib.suppress(ConnectionRefusedError):  # The brokers end before the sites do.
+                far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+                await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
 
         return (await asyncio.start_server(relay, "127.0.0.1", 0)).sockets[0].getsockname()[1]
 
