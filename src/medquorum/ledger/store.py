@@ -37,8 +37,6 @@ class Store:
         self._failure: sqlite3.Error | None = None
         self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         self._db.execute("PRAGMA secure_delete = FAST")
-        if not durable:  # Many sites share one process then, and write large blocks.
-            self._db.executescript("PRAGMA page_size = 32768; PRAGMA wal_autocheckpoint = 128")
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version == 0:
             self._db.execute("PRAGMA journal_mode = WAL")
