@@ -76,7 +76,7 @@ def watch(study, out, patch, *, sliced=False):
             tries = (unseal(key, data, blob_context(at, place)) for at in range(99) for place in (0, 1))
             seen.in_folder.append(bytes(next(opened for opened in tries if opened is not None)))
     for frame in given.values():
-        seen.values += [name[:8].encode() for name in frame["name"]]
+        seen.values += [name.encode() for name in frame["name"]]
         for marker in frame["marker"].to_numpy():
             seen.values += [marker.tobytes(), marker.byteswap().tobytes(), str(marker)[3:15].encode()]
     assert len(seen.vectors) > 200
