@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import polars as pl
@@ -135,7 +136,8 @@ def test_a_networks_file_gives_what_predict_gives_from_pixels(model, squares, cn
         (outputs,) = session.run(["probabilities"], {"pixels": images[:count, None].astype("f4") / 255})
         np.testing.assert_allclose(outputs, expected[:count], atol=1e-5)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["0", "1"]
-    assert b".py" not in (folder / "model.onnx").read_bytes()
+    # A source path, since three bytes alone turn up among the weights by chance.
+    assert not re.search(rb"/[\w/-]{8,40}\.py", (folder / "model.onnx").read_bytes())
     with pytest.raises(InputError, match="never overwritten"):
         medquorum.load(folder).to_onnx(folder / "model.onnx")
 
