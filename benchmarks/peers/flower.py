@@ -1,7 +1,6 @@
-"""Measure Flower. Modes: plain and secagg (SuperLink and SuperNodes), legacy (deprecated start_server)."""
+"""Measure Flower. Modes: plain and secagg (SuperLink and SuperNodes)."""
 
 import shutil
-import sys
 
 from runner import HERE, Run, arguments, free_ports
 
@@ -21,7 +20,7 @@ clientapp = "{mode}:client"
 
 
 def main():
-    args = arguments(["plain", "secagg", "legacy"]).parse_args()
+    args = arguments(["plain", "secagg"]).parse_args()
     run = Run("flwr", args)
     port, *site_ports = free_ports(args.sites + 1)
     address = f"127.0.0.1:{port}"
@@ -41,41 +40,35 @@ def main():
         f'[superlink]\ndefault = "bench"\n\n[superlink.bench]\naddress = "{address}"\ninsecure = true\n'
     )
     with run:
-        if args.mode == "legacy":
-            run.start("server", sys.executable, app / "legacy.py", address)
-            run.await_port(port)
-            for i in range(args.sites):
-                run.start(f"site{i}", sys.executable, app / "legacy.py", address, i)
-        else:
+        run.start(
+            "link",
+            "flower-superlink",
+            "--insecure",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+            "--disable-runtime-dependency-installation",
+        )
+        run.await_port(port)
+        for i, site_port in enumerate(site_ports):
             run.start(
-                "link",
-                "flower-superlink",
+                f"site{i}",
+                "flower-supernode",
                 "--insecure",
+                "--superlink",
+                address,
                 "--host",
                 "127.0.0.1",
                 "--port",
-                port,
-                "--disable-runtime-dependency-installation",
+                site_port,
+                "--max-retries",
+                10,
+                "--node-config",
+                f"index={i}",
+                FLWR_HOME=str(run.dir / f"home{i}"),
             )
-            run.await_port(port)
-            for i, site_port in enumerate(site_ports):
-                run.start(
-                    f"site{i}",
-                    "flower-supernode",
-                    "--insecure",
-                    "--superlink",
-                    address,
-                    "--host",
-                    "127.0.0.1",
-                    "--port",
-                    site_port,
-                    "--max-retries",
-                    10,
-                    "--node-config",
-                    f"index={i}",
-                    FLWR_HOME=str(run.dir / f"home{i}"),
-                )
-            run.start("run", "flwr", "run", app, "bench", *(["--stream"] if args.keep else []))
+        run.start("run", "flwr", "run", app, "bench", *(["--stream"] if args.keep else []))
         run.watch()
 
 
